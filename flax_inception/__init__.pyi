@@ -1,0 +1,9 @@
+from .errors import UserError as UserError
+from .layers import BatchNorm as BatchNorm
+from .layers import activations as activations
+from .models import create as create
+from .models.googlenet import GoogLeNet as GoogLeNet
+from .models.googlenet import InceptionBlock as InceptionBlock
+from .models.googlenet import NaiveInceptionBlock as NaiveInceptionBlock
+from .ops import plain as plain
+from .runtime import setup as setup

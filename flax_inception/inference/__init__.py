@@ -1,0 +1,1 @@
+"""The loaded model, and all that is done with it."""

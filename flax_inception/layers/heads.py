@@ -1,0 +1,66 @@
+"""What classifier heads are made of."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..ops import batch_axis
+from ..ops.normalisation import widen
+from .wiring import Chain, run_chain
+
+AUX_LOGITS = "aux_logits"
+
+
+class Dense(nn.Module):
+    """A dense layer over everything but the batch.
+
+    On an image its kernel is [H, W, C, features], so it needs no flatten and ports like a
+    convolution's. Without `relu` it gives logits, which are at least float32.
+    """
+
+    features: int
+    relu: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        init = nn.initializers.variance_scaling(2.0 if self.relu else 1.0, "fan_in", "normal")
+        kernel = self.param("kernel", init, (*x.shape[1:], self.features), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+        wide = widen(x).dtype
+        y = jnp.tensordot(x, kernel.astype(x.dtype), x.ndim - 1, preferred_element_type=wide)
+        y += bias.astype(wide)
+        return jax.nn.relu(y).astype(x.dtype) if self.relu else y
+
+
+class Dropout(nn.Module):
+    """Dropout whose mask follows an example's place in the whole batch, not its device."""
+
+    rate: float
+
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        if not train or not self.rate or self.is_initializing():
+            return x
+        key = self.make_rng("dropout")
+
+        def mask(place: Array) -> Array:
+            draws = jax.random.uniform(jax.random.fold_in(key, place), x.shape[1:], jnp.float32)
+            return draws >= self.rate
+
+        places = batch_axis.current().index() * len(x) + jnp.arange(len(x), dtype=jnp.int32)
+        return jnp.where(jax.vmap(mask)(places), x / (1 - self.rate), 0)
+
+
+class Auxiliary(Chain):
+    """A side classifier, whose layers subclasses list. It passes its input on unchanged.
+
+    In training it sows its logits in the `AUX_LOGITS` collection. Inference never runs it.
+    """
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        if self.is_initializing():
+            run_chain(self.layers(), x, train)
+        elif train:
+            self.sow(AUX_LOGITS, "logits", run_chain(self.layers(), x, train))
+        return x

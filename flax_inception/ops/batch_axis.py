@@ -1,0 +1,42 @@
+"""What a layer needs to know when its batch is one device's share of a larger batch."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import jax
+from jax import Array, lax
+
+
+class BatchAxis(NamedTuple):
+    """The mapped axis that splits the batch (None for a whole batch), and its groups of devices."""
+
+    name: str | None = None
+    groups: tuple[tuple[int, ...], ...] | None = None
+
+    def gather(self, x: Array) -> Array:
+        """The value of `x` on each device of this one's group, along a new first axis."""
+        if self.name is None:
+            return x[None]
+        return lax.all_gather(x, self.name, axis_index_groups=self.groups)
+
+    def index(self) -> Array | int:
+        """This device's place along the axis."""
+        return 0 if self.name is None else lax.axis_index(self.name)
+
+
+_current = jax.make_user_context(BatchAxis())
+
+
+def current() -> BatchAxis:
+    return _current.value
+
+
+def across_devices(
+    name: str, groups: Sequence[Sequence[int]] | None = None
+) -> AbstractContextManager[None]:
+    """Make batch norm and dropout treat the shares along the mapped axis `name` as one batch.
+
+    With `groups` of device indices, each group takes its own batch statistics.
+    """
+    return _current(BatchAxis(name, tuple(map(tuple, groups)) if groups else None))

@@ -1,0 +1,1 @@
+"""Recipes, the train step and the loop around it."""

@@ -1,0 +1,1 @@
+"""The stored formats, as plain trees of arrays."""

@@ -1,0 +1,23 @@
+"""Process settings for the tests, and the fixtures that several rooms share."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set in the environment, so that the commands which tests start inherit them.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="compiled-"))
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session")
+def imagenet_200():
+    """200 ImageNet photos in folders named by WordNet id; their logits lie beside the folder."""
+    if "IMAGENET_200" not in os.environ:
+        pytest.skip("IMAGENET_200 does not name the folder of 200 ImageNet photos")
+    return Path(os.environ["IMAGENET_200"])

@@ -1,0 +1,8 @@
+"""`python train.py ...` is `flax-inception train ...`."""
+
+import sys
+
+from flax_inception.cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
