@@ -1,12 +1,81 @@
 """The architectures, by name."""
 
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Collection
+from numbers import Integral, Real
 from typing import Any
 
-from ..layers import Network
-from .googlenet import GoogLeNet
+import flax.linen as nn
 
-ARCHITECTURES: dict[str, type[Network]] = {"googlenet": GoogLeNet}
+from ..errors import UserError
+from ..layers import Network
+from .alexnet import AlexNet
+from .googlenet import GoogLeNet, GoogLeNetBN, GoogLeNetTorchvision
+from .inception_resnet_v1 import InceptionResNetV1
+from .inception_resnet_v2 import InceptionResNetV2
+from .inception_v2 import InceptionV2
+from .inception_v3 import InceptionV3
+from .inception_v4 import InceptionV4
+from .lenet import LeNet
+from .vgg import VGG16
+
+ARCHITECTURES: dict[str, type[Network]] = {
+    "lenet": LeNet,
+    "alexnet": AlexNet,
+    "vgg16": VGG16,
+    "googlenet": GoogLeNet,
+    "googlenet_bn": GoogLeNetBN,
+    "googlenet_torchvision": GoogLeNetTorchvision,
+    "inception_v2": InceptionV2,
+    "inception_v3": InceptionV3,
+    "inception_v4": InceptionV4,
+    "inception_resnet_v1": InceptionResNetV1,
+    "inception_resnet_v2": InceptionResNetV2,
+}
+
+_Rule = tuple[type, Callable[[Any], bool], str]  # a type, a range, and both in words
+_SWITCH: _Rule = (bool, lambda _: True, "True or False")
+_RATE: _Rule = (Real, lambda rate: 0 <= rate < 1, "at least 0 and less than 1")
+_RULES: dict[str, _Rule] = {
+    "num_classes": (Integral, lambda classes: classes >= 1, "a whole number of at least 1"),
+    "aux_heads": _SWITCH,
+    "dropout": _RATE,
+    "aux_dropout": _RATE,
+    "width": (Real, lambda width: 0 < width < math.inf, "a positive number"),
+    "small_images": _SWITCH,
+    "transform_input": _SWITCH,
+}
 
 
 def create(name: str, **options: Any) -> Network:
-    return ARCHITECTURES[name](**options)
+    """The architecture called `name`, as a Flax module without weights."""
+    if name not in ARCHITECTURES:
+        raise UserError(f"There is no architecture {name!r}. {_choices(name, ARCHITECTURES)}")
+    defaults = describe(ARCHITECTURES[name](parent=None))[1]
+    if "aux_heads" not in defaults and options.pop("aux_heads", False):
+        raise UserError(f"{name} has no auxiliary heads. Leave aux_heads out.")
+    for option, value in options.items():
+        if option not in defaults:
+            raise UserError(f"{name} has no option {option!r}. {_choices(option, defaults)}")
+        kind, within_range, wanted = _RULES[option]
+        if not (isinstance(value, kind) and within_range(value)):
+            raise UserError(f"{option} must be {wanted}, not {value!r}.")
+    # As Python's own types, so that NumPy's scalars can be stored as JSON too.
+    return ARCHITECTURES[name](**{key: type(defaults[key])(options[key]) for key in options})
+
+
+def describe(module: nn.Module) -> tuple[str | None, dict[str, Any]]:
+    """The name and options that `create` rebuilds `module` from; `(None, {})` for a user's own."""
+    for name, architecture in ARCHITECTURES.items():
+        if type(module) is architecture:
+            fields = (field.name for field in dataclasses.fields(module))
+            return name, {field: getattr(module, field) for field in fields if field in _RULES}
+    return None, {}
+
+
+def _choices(wrong: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(str(wrong).lower(), known, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}The choices are: {', '.join(known)}."

@@ -1,7 +1,13 @@
-"""GoogLeNet: "Going deeper with convolutions", arXiv:1409.4842."""
+"""GoogLeNet: "Going deeper with convolutions", arXiv:1409.4842, and two batch-normalised kin."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
 
 from ..layers import (
     AdaptivePool,
@@ -17,6 +23,8 @@ from ..layers import (
     MaxPool,
     Network,
 )
+from ..layers.blocks import bottleneck, build
+from ..ops.window import Padding
 
 # The paper's Table 1: 1x1, (reduce, 3x3), (reduce, 5x5), pool projection.
 MODULES = {
@@ -30,7 +38,6 @@ MODULES = {
     "5a": (256, (160, 320), (32, 128), 128),
     "5b": (384, (192, 384), (48, 128), 128),
 }
-POOLS_AFTER = {"3b": "maxpool3", "4e": "maxpool4"}
 HEADS_AFTER = {"4a": "aux1", "4d": "aux2"}
 
 
@@ -42,17 +49,17 @@ class InceptionBlock(Block):
     fives: tuple[int, int]
     pool: int
     norm: BatchNorm | None = None
+    large_kernel: int = 5
 
     def branches(self) -> Iterator[list[Layer]]:
-        conv = partial(Conv, norm=self.norm)
-        yield [conv(self.ones, name="branch1")]
-        yield [conv(self.threes[0], name="branch2.0"), conv(self.threes[1], 3, name="branch2.1")]
-        yield [conv(self.fives[0], name="branch3.0"), conv(self.fives[1], 5, name="branch3.1")]
-        yield [MaxPool(3, 1, 1), conv(self.pool, name="branch4.1")]
+        yield [Conv(self.ones, norm=self.norm, name="branch1")]
+        yield build("branch2.{}", bottleneck(*self.threes, 3), self.norm)
+        yield build("branch3.{}", bottleneck(*self.fives, self.large_kernel), self.norm)
+        yield [MaxPool(3, 1, 1), Conv(self.pool, norm=self.norm, name="branch4.1")]
 
 
 class NaiveInceptionBlock(Block):
-    """The block without bottlenecks (Figure 2a). Its pool keeps every channel, or `pool` of them."""
+    """The block without bottlenecks (Figure 2a). Its pool keeps all channels, or `pool` of them."""
 
     ones: int
     threes: int
@@ -67,38 +74,123 @@ class NaiveInceptionBlock(Block):
 
 
 class AuxiliaryHead(Auxiliary):
+    """A small classifier on a middle layer, which feeds gradient to the layers before it."""
+
     num_classes: int
+    reduce: int
+    hidden: int
+    dropout: float
     norm: BatchNorm | None
+    pool: tuple[int, int] | None
 
     def layers(self) -> Iterator[Layer]:
-        yield AdaptivePool(4, paper=(5, 3))
-        yield Conv(128, norm=self.norm, name="conv")
-        yield Dense(1024, relu=True, name="fc1")
-        yield Dropout(0.7)
+        yield AdaptivePool(4, paper=self.pool)
+        yield Conv(self.reduce, norm=self.norm, name="conv")
+        yield Dense(self.hidden, relu=True, name="fc1")
+        yield Dropout(self.dropout)
         yield Dense(self.num_classes, name="fc2")
 
 
+class SmallImagePool(nn.Module):
+    """Halves a grid whose shorter side is over 16, and leaves a smaller one alone."""
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        return MaxPool(2, 2, "same")(x, train) if min(x.shape[1:3]) > 16 else x
+
+
+def transform_input(x: Array, train: bool) -> Array:
+    """From ImageNet's mean and deviation to [-1, 1], which torchvision's released weights see."""
+    mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    return x * (2 * std).astype(x.dtype) + (2 * mean - 1).astype(x.dtype)
+
+
 class GoogLeNet(Network):
-    """The paper's network: a stem, nine Inception blocks in three stages, and a pooled head."""
+    """The paper's network: a stem, nine Inception blocks in three stages, and a pooled head.
+
+    `width` multiplies every channel count. `small_images` suits 8 to 64 pixels: the stem opens with
+    a 3x3 of stride 1, and pools only until the grid is at most 16x16.
+    """
 
     aux_heads: bool = False
     dropout: float = 0.4
-    norm: BatchNorm | None = None
+    aux_dropout: float = 0.7
+    width: float = 1.0
+    small_images: bool = False
+
+    # What the variants below change.
+    norm: ClassVar[BatchNorm | None] = None
+    large_kernel: ClassVar[int] = 5
+    last_pool: ClassVar[int] = 3
+    pool_padding: ClassVar[Padding] = "same"
+    aux_pool: ClassVar[tuple[int, int] | None] = (5, 3)
+
+    @nn.nowrap
+    def scaled(self, channels: int) -> int:
+        """`channels` times the width, to the nearest positive multiple of 8."""
+        return 8 * max(1, int(channels * self.width / 8 + 0.5))
+
+    def stem(self) -> Iterator[Layer]:
+        conv = partial(Conv, norm=self.norm)
+        pool = SmallImagePool if self.small_images else partial(MaxPool, 3, 2, self.pool_padding)
+        kernel, stride = (3, 1) if self.small_images else (7, 2)
+        yield conv(self.scaled(64), kernel, stride, name="conv1")
+        yield pool(name="maxpool1")
+        if not self.norm:
+            yield LocalResponseNorm(name="norm1")
+        yield conv(self.scaled(64), name="conv2")
+        yield conv(self.scaled(192), 3, name="conv3")
+        if not self.norm:
+            yield LocalResponseNorm(name="norm2")
+        yield pool(name="maxpool2")
 
     def layers(self) -> Iterator[Layer]:
-        conv = partial(Conv, norm=self.norm)
-        yield conv(64, 7, 2, name="conv1")
-        yield MaxPool(3, 2, "same", name="maxpool1")
-        yield LocalResponseNorm(name="norm1")
-        yield conv(64, name="conv2")
-        yield conv(192, 3, name="conv3")
-        yield LocalResponseNorm(name="norm2")
-        yield MaxPool(3, 2, "same", name="maxpool2")
-        for name, channels in MODULES.items():
-            yield InceptionBlock(*channels, self.norm, name=f"inception{name}")
-            if name in POOLS_AFTER:
-                yield MaxPool(3, 2, "same", name=POOLS_AFTER[name])
+        yield from self.stem()
+        for name, row in MODULES.items():
+            ones, threes, fives, pool = jax.tree.map(self.scaled, row)
+            yield InceptionBlock(
+                ones, threes, fives, pool, self.norm, self.large_kernel, name=f"inception{name}"
+            )
+            if name == "3b":
+                yield MaxPool(3, 2, self.pool_padding, name="maxpool3")
+            if name == "4e":
+                yield MaxPool(self.last_pool, 2, self.pool_padding, name="maxpool4")
             if name in HEADS_AFTER and self.aux_heads:
-                yield AuxiliaryHead(self.num_classes, self.norm, name=HEADS_AFTER[name])
+                yield AuxiliaryHead(
+                    self.num_classes,
+                    reduce=self.scaled(128),
+                    hidden=self.scaled(1024),
+                    dropout=self.aux_dropout,
+                    norm=self.norm,
+                    pool=self.aux_pool,
+                    name=HEADS_AFTER[name],
+                )
         yield GlobalAveragePool(name="avgpool")
         yield Dropout(self.dropout)
+
+
+class GoogLeNetBN(GoogLeNet):
+    """The paper's shapes, with batch norm in place of the biases and local response norms."""
+
+    norm = BatchNorm()
+
+
+class GoogLeNetTorchvision(GoogLeNetBN):
+    """The network that torchvision calls GoogLeNet: it has 3x3 for 5x5, and other pools."""
+
+    dropout: float = 0.2
+    transform_input: bool = False
+
+    large_kernel = 3
+    last_pool = 2
+    pool_padding = "ceil"
+    aux_pool = None
+
+    @property
+    def smallest_input(self) -> int:
+        return 2 if self.small_images else 15
+
+    def stem(self) -> Iterator[Layer]:
+        if self.transform_input:
+            yield transform_input
+        yield from super().stem()

@@ -1,0 +1,30 @@
+"""VGG-16: "Very deep convolutional networks for large-scale image recognition", arXiv:1409.1556."""
+
+from collections.abc import Iterator
+
+from ..layers import AdaptivePool, Conv, Dense, Dropout, Layer, MaxPool, Network
+
+# Column D of the paper's Table 1: the 3x3 convolutions before each max-pool.
+STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
+
+
+class VGG16(Network):
+    """Thirteen 3x3 convolutions and three dense layers."""
+
+    dropout: float = 0.5
+
+    classifier = "classifier.6"
+    smallest_input = 32
+
+    def layers(self) -> Iterator[Layer]:
+        place = 0
+        for stage in STAGES:
+            for features in stage:
+                yield Conv(features, 3, name=f"features.{place}")
+                place += 2  # torchvision numbers the ReLU too
+            yield MaxPool(2, 2, name=f"features.{place}")
+            place += 1
+        yield AdaptivePool(7, name="avgpool")
+        for name in ("classifier.0", "classifier.3"):
+            yield Dense(4096, relu=True, name=name)
+            yield Dropout(self.dropout)
