@@ -1,0 +1,175 @@
+"""The run folder: `run.json`, which describes the run, and its Orbax checkpoints.
+
+A checkpoint holds `model`, the variables as inference takes them, and `state`, which resumes
+training. Both are host arrays, so they open on any devices.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from etils import epath
+
+from ..data.preprocessing import Preprocessing
+from ..errors import UserError
+from .stored import StoredModel
+
+FORMAT = 1
+DESCRIPTION, CHECKPOINTS = "run.json", "checkpoints"
+NEWEST_KEPT = 3
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `run.json` holds. `settings` is all else that decides the result of training."""
+
+    architecture: str | None
+    options: dict[str, Any]
+    preprocessing: Preprocessing
+    labels: tuple[str, ...]
+    settings: dict[str, Any]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+
+    def with_variables(self, variables: dict[str, Any]) -> StoredModel:
+        return StoredModel(
+            self.architecture, self.options, variables, self.preprocessing, self.labels
+        )
+
+
+def locate(path: str | os.PathLike[str]) -> epath.Path:
+    """A local or `gs://` path in the absolute form that Orbax needs."""
+    return epath.Path(path).expanduser().resolve()
+
+
+def is_run(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a run folder, or one checkpoint inside one."""
+    return (_split(path)[0] / DESCRIPTION).exists()
+
+
+def read_run(path: str | os.PathLike[str]) -> StoredModel:
+    """The newest model in the folder `RUN`, or the one in `RUN/checkpoints/STEP`."""
+    folder, step = _split(path)
+    description = read_description(folder)
+    if step is None:
+        step = newest_step(folder)
+    if step is None:
+        raise UserError(f"{folder} has no checkpoint yet. Run its training command again.")
+    return description.with_variables(read_checkpoint(folder, step, "model"))
+
+
+def read_description(folder: epath.Path) -> Description:
+    file = folder / DESCRIPTION
+    try:
+        fields = json.loads(file.read_text())
+        if (version := fields.pop("format")) == FORMAT:
+            stored = fields.pop("preprocessing").items()
+            preprocessing = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}
+            labels = tuple(fields.pop("labels"))
+            return Description(
+                **fields, preprocessing=Preprocessing(**preprocessing), labels=labels
+            )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is damaged, or describes no training run: {error}") from error
+    raise UserError(
+        f"{folder} has run format {version}, and this version of flax-inception reads format "
+        f"{FORMAT}. Upgrade the package."
+    )
+
+
+def newest_step(folder: epath.Path) -> int | None:
+    """The step of the newest complete checkpoint."""
+    import orbax.checkpoint as ocp  # slow to import, and `is_run` must be quick
+
+    if not (folder / CHECKPOINTS).exists():
+        return None
+    return max(ocp.utils.checkpoint_steps(folder / CHECKPOINTS), default=None)
+
+
+def read_checkpoint(folder: epath.Path, step: int, item: str) -> dict[str, Any]:
+    """The `model` or the `state` of a checkpoint, as a tree of numpy arrays."""
+    import orbax.checkpoint as ocp
+
+    checkpoint = folder / CHECKPOINTS / str(step)
+    try:
+        with ocp.PyTreeCheckpointer() as reader:
+            return reader.restore(checkpoint / item)
+    except Exception as error:  # Orbax wraps a storage failure in a bare Exception
+        raise UserError(
+            f"The checkpoint {checkpoint} is missing or damaged. "
+            "Remove its folder to fall back on the one before it."
+        ) from error
+
+
+class CheckpointWriter:
+    """Saves in the background, and keeps the newest few and the best. Every host must take part.
+
+    A checkpoint gets its name only when it is complete, and older ones go only after that.
+    """
+
+    def __init__(self, folder: epath.Path) -> None:
+        import orbax.checkpoint as ocp
+
+        policies = ocp.checkpoint_managers
+        best = policies.BestN(get_metric_fn=_rank, n=1, keep_checkpoints_without_metrics=False)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(
+                [policies.LatestN(NEWEST_KEPT), best]
+            ),
+            best_fn=_rank,
+            cleanup_tmp_directories=True,
+        )
+        self.folder = folder
+        self._manager = ocp.CheckpointManager(folder / CHECKPOINTS, options=options)
+
+    def save(
+        self, step: int, model: Mapping[str, Any], state: Mapping[str, Any], top1: float | None
+    ) -> None:
+        import orbax.checkpoint as ocp
+
+        items = ocp.args.Composite(
+            model=ocp.args.PyTreeSave(model), state=ocp.args.PyTreeSave(state)
+        )
+        with writing_to(self.folder):
+            self._manager.save(step, args=items, metrics={"top1": top1}, force=True)
+
+    def check(self) -> None:
+        """Report a failure of the save that runs in the background, without waiting for it."""
+        with writing_to(self.folder):
+            self._manager.check_for_errors()
+
+    def close(self) -> None:
+        with writing_to(self.folder):
+            self._manager.close()
+
+
+@contextmanager
+def writing_to(folder: epath.Path) -> Iterator[None]:
+    """Turn a failure to write into a message that says what is safe."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:  # TensorStore raises ValueError
+        cause = str(error).split(" [")[0]  # what follows is the library's source location
+        raise UserError(
+            f"Could not write to {folder}: {cause}. Its complete checkpoints are intact. "
+            "If the disk is full, free some space; the same command then resumes."
+        ) from error
+
+
+def _rank(metrics: Mapping[str, float | None]) -> float:
+    """Checkpoints rank by held-out accuracy, and those that were not evaluated come last."""
+    return -1.0 if (top1 := metrics["top1"]) is None else top1
+
+
+def _split(path: str | os.PathLike[str]) -> tuple[epath.Path, int | None]:
+    located = locate(path)
+    run = located.parent.parent
+    if located.parent.name == CHECKPOINTS and located.name.isdecimal() and is_run(run):
+        return run, int(located.name)
+    return located, None
