@@ -1,6 +1,6 @@
 """What every stored form of a model holds, as plain values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.preprocessing import Preprocessing
@@ -11,6 +11,7 @@ class StoredModel:
     """`models.create(architecture, **options)` gives the module that takes `variables`.
 
     `architecture` is None for a user's own module, which the user passes to `load`.
+    `batches_tracked` keeps PyTorch's batch-norm counters by key, only to hand them back on export.
     """
 
     architecture: str | None
@@ -19,3 +20,4 @@ class StoredModel:
     preprocessing: Preprocessing
     labels: tuple[str, ...]
     wordnet_ids: tuple[str, ...] | None = None
+    batches_tracked: dict[str, int] = field(default_factory=dict)

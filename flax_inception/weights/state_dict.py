@@ -1,0 +1,113 @@
+"""Converting between a model and PyTorch's state dict. Every key is used, or named in an error."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from ..data.preprocessing import Preprocessing
+from ..errors import UserError
+from ..models import create
+from . import imagenet
+from .layout import Slot, slots
+from .recognise import (
+    RELEASED,
+    StateDict,
+    for_channels,
+    infer_options,
+    listed,
+    recognise,
+)
+from .stored import StoredModel
+
+# timm's twins of these have no auxiliary head, and would refuse its keys.
+TWINS_WITHOUT_HEADS = ("inception_v4", "inception_resnet_v2")
+
+
+def from_state_dict(
+    state: StateDict, preprocessing: Preprocessing | None = None, transform_input: bool = False
+) -> StoredModel:
+    """The model in a state dict, with the labels and preprocessing that its contents suggest."""
+    architecture, state = recognise(state)
+    options = infer_options(architecture, state)
+    preprocessing = preprocessing or RELEASED[architecture]
+    if transform_input:
+        options["transform_input"] = True
+        preprocessing = replace(preprocessing, mean=imagenet.MEAN, std=imagenet.STD)
+    described = StoredModel(
+        architecture,
+        options,
+        {},
+        for_channels(preprocessing, state),
+        *imagenet.default_classes(options["num_classes"]),
+    )
+    return filled(described, state)
+
+
+def filled(stored: StoredModel, state: StateDict) -> StoredModel:
+    """`stored` with the variables of `state`, which has its twin's keys."""
+    layout = _layout(stored)
+    counts = {key: int(state[key].item()) for key in _counter_keys(layout) if key in state}
+    _check(stored, layout, {key: value for key, value in state.items() if key not in counts})
+    variables = {
+        # Half precision widens exactly. Doubles stay, so that no digit is lost on the way back.
+        slot.path: slot.from_torch(state[key]).astype(
+            np.float64 if state[key].dtype == np.float64 else np.float32, order="C"
+        )
+        for key, slot in layout.items()
+    }
+    tracked = {key: count for key, count in counts.items() if count}
+    return replace(stored, variables=unflatten_dict(variables), batches_tracked=tracked)
+
+
+def as_in_twin(stored: StoredModel) -> StoredModel:
+    """`stored`, described without an auxiliary head that its twin lacks."""
+    if stored.architecture in TWINS_WITHOUT_HEADS:
+        return replace(stored, options=stored.options | {"aux_heads": False})
+    return stored
+
+
+def to_state_dict(stored: StoredModel) -> StateDict:
+    """What the twin's `load_state_dict(strict=True)` accepts, as numpy arrays."""
+    layout = _layout(as_in_twin(stored))
+    variables = flatten_dict(stored.variables)
+    state = {key: slot.to_torch(np.asarray(variables[slot.path])) for key, slot in layout.items()}
+    for key in _counter_keys(layout):
+        state[key] = np.array(stored.batches_tracked.get(key, 0), np.int64)
+    return state
+
+
+def _layout(stored: StoredModel) -> dict[str, Slot]:
+    if stored.architecture is None:
+        raise UserError(
+            "Only this package's architectures convert to PyTorch, and this model has a module "
+            "of your own. `model.save` writes any model."
+        )
+    module = create(stored.architecture, **stored.options)
+    return slots(stored.architecture, module, stored.preprocessing.shape)
+
+
+def _counter_keys(layout: Mapping[str, Slot]) -> list[str]:
+    norms = [key.removesuffix("running_var") for key in layout if key.endswith("running_var")]
+    return [f"{norm}num_batches_tracked" for norm in norms]
+
+
+def _check(stored: StoredModel, layout: Mapping[str, Slot], state: StateDict) -> None:
+    shared = [key for key in layout if key in state]
+    faults = {
+        "Missing": [key for key in layout if key not in state],
+        "Unknown": [key for key in state if key not in layout],
+        "Of the wrong shape": [
+            f"{key} is {list(state[key].shape)}, not {list(layout[key].torch_shape)}"
+            for key in shared
+            if state[key].shape != layout[key].torch_shape
+        ],
+        "Not floating-point": [key for key in shared if state[key].dtype.kind not in "fV"],
+    }
+    found = [f"{kind}: {listed(keys)}." for kind, keys in faults.items() if keys]
+    if not found:
+        return
+    if all(key.lower().startswith("aux") for keys in faults.values() for key in keys):
+        found.append("Only auxiliary heads are at fault: delete all their keys to do without them.")
+    raise UserError(" ".join([f"These weights do not fit {stored.architecture}.", *found]))

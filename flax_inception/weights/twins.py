@@ -1,0 +1,142 @@
+"""The PyTorch twin of each network, and models from PyTorch's modules."""
+
+import copy
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import UserError
+from .pytorch import require, state_dict_in, timm_preprocessing
+from .state_dict import from_state_dict, to_state_dict
+from .stored import StoredModel
+
+PACKAGES = {
+    "lenet": "torch",
+    "alexnet": "torchvision",
+    "vgg16": "torchvision",
+    "googlenet_torchvision": "torchvision",
+    "inception_v2": "pretrainedmodels",
+    "inception_v3": "torchvision",
+    "inception_v4": "timm",
+    "inception_resnet_v2": "timm",
+}
+
+
+def has_twin(stored: StoredModel) -> bool:
+    resized = stored.options.get("width", 1) != 1 or stored.options.get("small_images")
+    return stored.architecture in PACKAGES and not resized
+
+
+def to_twin(stored: StoredModel) -> Any:
+    """The twin as a `torch.nn.Module` in evaluation mode, with a copy of the model's weights."""
+    if not has_twin(stored):
+        raise UserError(
+            f"This {stored.architecture or 'model'} has no twin in PyTorch. These have one, at "
+            f"their full width and with their usual stem: {', '.join(PACKAGES)}. "
+            "In Python, `compare(model, torch_module)` takes a twin of your own."
+        )
+    torch = require("torch", "A PyTorch twin")
+    state = to_state_dict(stored)
+    twin = _empty_twin(stored)
+    tensors = {key: torch.from_numpy(np.array(value, order="C")) for key, value in state.items()}
+    twin.load_state_dict(tensors, strict=True, assign=True)
+    return twin.eval()
+
+
+def from_module(module: Any) -> StoredModel:
+    """The model that computes what a `torch.nn.Module` does, with the settings that it carries."""
+    layers = list(module.modules())
+    settings = [layer.pretrained_cfg for layer in layers if getattr(layer, "pretrained_cfg", None)]
+    stored = from_state_dict(
+        state_dict_in(module.state_dict()),
+        timm_preprocessing(settings[0]) if settings else None,
+        transform_input=any(getattr(layer, "transform_input", False) for layer in layers),
+    )
+    rates = [layer.p for layer in layers if type(layer).__name__ == "Dropout"]
+    if rates and stored.architecture != "lenet":  # the last rate is the classifier's
+        stored = replace(stored, options=stored.options | {"dropout": rates[-1]})
+    if has_twin(stored):
+        _check_computes_as_twin(module, stored)
+    return stored
+
+
+def evaluation_copy(module: Any, dtype: Any) -> Any:
+    """A copy of a user's module on the CPU, to run without changing the original."""
+    torch = require("torch", "Running a PyTorch module")
+    wrappers = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    while isinstance(module, wrappers) or hasattr(module, "_orig_mod"):
+        module = next(module.children())
+    return copy.deepcopy(module).to("cpu", dtype).eval()
+
+
+def _check_computes_as_twin(module: Any, stored: StoredModel) -> None:
+    """Weights cannot show a changed padding, activation or epsilon, but one image does."""
+    torch = require("torch", "Running a PyTorch module")
+    height, width, channels = stored.preprocessing.shape
+    image = torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        expected = to_twin(stored).float()(image)
+        try:
+            actual = evaluation_copy(module, torch.float32)(image)
+            actual = actual[0] if isinstance(actual, tuple) else actual
+            tolerance = 1e-4 * float(expected.nan_to_num().abs().max())
+            torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
+        except (AssertionError, RuntimeError) as error:
+            raise UserError(
+                f"This module has the weights of {stored.architecture}, but does not give its "
+                f"logits on a {height}x{width} image. `from_torch(module.state_dict())` takes the "
+                "weights alone, and `compare(model, module)` then shows which layer differs."
+            ) from error
+
+
+def _empty_twin(stored: StoredModel) -> Any:
+    torch = require("torch", "A PyTorch twin")
+    architecture, classes = str(stored.architecture), len(stored.labels)
+    package = require(PACKAGES[architecture], f"The PyTorch twin of {architecture}")
+    inception = {
+        "aux_logits": stored.options.get("aux_heads", False),
+        "transform_input": stored.options.get("transform_input", False),
+        "init_weights": False,
+    }
+    with torch.device("meta"):  # no memory and no random numbers for weights that are replaced
+        match architecture:
+            case "lenet":
+                twin = _lenet(torch.nn, classes)
+            case "alexnet" | "vgg16":
+                twin = package.models.get_model(architecture, num_classes=classes)
+            case "googlenet_torchvision":
+                twin = package.models.googlenet(num_classes=classes, **inception)
+            case "inception_v3":
+                twin = package.models.inception_v3(num_classes=classes, **inception)
+            case "inception_v2":
+                twin = package.bninception(classes, pretrained=None)
+                twin.global_pool = torch.nn.AdaptiveAvgPool2d(1)  # its own fits only 224 pixels
+            case _:
+                twin = package.create_model(architecture, num_classes=classes)
+        stem = next(layer for layer in twin.modules() if isinstance(layer, torch.nn.Conv2d))
+        stem.in_channels = stored.preprocessing.shape[-1]
+        stem.weight = torch.nn.Parameter(
+            torch.empty(stem.out_channels, stem.in_channels, *stem.kernel_size)
+        )
+    return twin
+
+
+def _lenet(nn: Any, classes: int) -> Any:
+    layers = OrderedDict(
+        conv1=nn.Conv2d(1, 6, 5),
+        relu1=nn.ReLU(),
+        pool1=nn.MaxPool2d(2),
+        conv2=nn.Conv2d(6, 16, 5),
+        relu2=nn.ReLU(),
+        pool2=nn.MaxPool2d(2),
+        fit=nn.AdaptiveAvgPool2d(5),  # changes nothing at 32 pixels
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(400, 120),
+        relu3=nn.ReLU(),
+        fc2=nn.Linear(120, 84),
+        relu4=nn.ReLU(),
+        fc3=nn.Linear(84, classes),
+    )
+    return nn.Sequential(layers)
