@@ -1,6 +1,18 @@
 """How a picture becomes a network's input. It is stored with each set of weights."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .images import Picture, decode
+
+# Larger JPEGs are decoded at reduced size. Up to here, the pixels are exactly timm's.
+EXACT_PIXELS = 4_000_000
+# Longer pictures are cut before they are resized, or a thin strip could fill the memory.
+EXACT_ASPECT = 16
 
 
 @dataclass(frozen=True)
@@ -8,6 +20,7 @@ class Preprocessing:
     """Resize the short side to `size / crop_fraction`, crop the centre, and normalise.
 
     `mean` and `std` apply to values in [0, 1], one for each channel; one channel means grey.
+    With `bgr` the network takes blue first, and `mean` and `std` are in that order.
     """
 
     size: int
@@ -20,3 +33,52 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.size, self.size, len(self.mean)
+
+    @property
+    def short_side(self) -> int:
+        """What the short side is resized to."""
+        return math.floor(self.size / self.crop_fraction)
+
+    @property
+    def filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+    def crop(self, picture: Picture) -> np.ndarray:
+        """The centre of the resized picture, as uint8 [H, W, C]."""
+        image = decode(picture, self.shrink)
+        return self.pixels(self.windows(image, self.short_side, self.size, [(0.5, 0.5)])[0])
+
+    def normalise(self, images: Any) -> Any:
+        """uint8 [..., H, W, C] crops, of NumPy or JAX, as the float32 that the network takes."""
+        # Whole rows, since NumPy is several times slower at broadcasting three values.
+        mean, std = (np.tile(np.float32(v), (images.shape[-2], 1)) for v in (self.mean, self.std))
+        values = (images[..., ::-1] if self.bgr else images).astype(np.float32)
+        values /= 255
+        values -= mean
+        values /= std
+        return values
+
+    def shrink(self, width: int, height: int) -> float:
+        """How far decoding may shrink a photo: the resize still has twice the pixels it keeps."""
+        return min(width, height) / (2 * self.short_side) if width * height > EXACT_PIXELS else 1
+
+    def windows(
+        self, image: Image.Image, short_side: int, side: int, places: list[tuple[float, float]]
+    ) -> list[Image.Image]:
+        """Squares of `side` pixels from the image, after resizing it to `short_side`.
+
+        A place runs from (0, 0), the top left corner, to (1, 1). The rounding is torchvision's.
+        """
+        width, height = (int(short_side * length / min(image.size)) for length in image.size)
+        corners = [(round((width - side) * x), round((height - side) * y)) for x, y in places]
+        boxes = [(left, top, left + side, top + side) for left, top in corners]
+        if max(width, height) <= EXACT_ASPECT * short_side:
+            resized = image.resize((width, height), self.filter)
+            return [resized.crop(box) for box in boxes]
+        unscaled = np.array(boxes) * (image.size * 2) / ((width, height) * 2)
+        return [image.resize((side, side), self.filter, tuple(box)) for box in unscaled]
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """A finished crop as uint8 [H, W, C], with the network's number of channels."""
+        mode = "L" if len(self.mean) == 1 else "RGB"
+        return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(self.shape)

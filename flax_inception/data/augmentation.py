@@ -1,0 +1,137 @@
+"""Random changes to training images.
+
+Nothing here draws a random number: each example brings its own row of uniform `draws`, so what
+happens to it does not depend on the thread, the host or the batch that it falls in.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from ..errors import UserError
+from .images import Picture, decode
+from .preprocessing import Preprocessing
+
+# An example's uniform numbers, by use. A crop gets ten tries at an area and an aspect that fit.
+DRAWS = np.dtype(
+    [
+        ("tries", float, (10, 2)),
+        ("place", float, 2),
+        ("colour", float, 3),
+        ("flip", float),
+        ("shift", float, 2),
+        ("erase", float, 5),
+    ]
+)
+LUMA = np.array([0.299, 0.587, 0.114])
+
+
+def draw(seed: int, start: int, count: int) -> np.ndarray:
+    """The draws of `count` examples, from the `start`th of a run on. Seeking is immediate."""
+    width = DRAWS.itemsize // 8
+    stream = np.random.PCG64(seed).advance(start * width)
+    return np.random.Generator(stream).random(count * width).view(DRAWS)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The default changes nothing: training then sees the evaluation crop."""
+
+    min_area: float = 1.0  # a crop covers from this share of the picture to all of it
+    max_aspect: float = 1.0  # and its width over its height is between this and its inverse
+    flip: bool = False  # mirror half of the images
+    photometric: float = 0.0  # brightness, contrast and saturation each change by up to this share
+    shift: int = 0  # move by up to this many pixels each way, filling with black
+    erase: float = 0.0  # the chance of a grey rectangle over 2% to 33% of the image
+
+    def __post_init__(self) -> None:
+        shares = 0 < self.min_area <= 1 and 0 <= self.photometric <= 1 and 0 <= self.erase <= 1
+        if not (shares and self.max_aspect >= 1 and self.shift >= 0):
+            raise UserError(
+                f"{self} is out of range: min_area, photometric and erase lie between 0 and 1, "
+                "max_aspect is at least 1, and shift at least 0."
+            )
+
+    @property
+    def crops_at_random(self) -> bool:
+        return self.min_area < 1 or self.max_aspect > 1
+
+    def crop(self, picture: Picture, preprocessing: Preprocessing, draws: np.void) -> np.ndarray:
+        """The first stage, picture by picture: the crop and its colours, as uint8 [H, W, C]."""
+        size = preprocessing.size
+
+        def shrink(width: int, height: int) -> float:
+            left, top, right, bottom = self.box(width, height, draws)
+            return min(right - left, bottom - top) / size
+
+        if self.crops_at_random:
+            image = decode(picture, shrink)
+            image = image.resize((size, size), preprocessing.filter, self.box(*image.size, draws))
+        else:
+            image = decode(preprocessing.crop(picture))
+        if self.photometric:
+            image = _recolour(image, *1 + self.photometric * (2 * draws["colour"] - 1))
+        return preprocessing.pixels(image)
+
+    def box(self, width: int, height: int, draws: np.void) -> tuple[float, float, float, float]:
+        """The random crop's left, top, right and bottom. If no try fits, it is the largest."""
+        for area, aspect in draws["tries"].tolist():
+            area = width * height * (self.min_area + area * (1 - self.min_area))
+            aspect = self.max_aspect ** (2 * aspect - 1)
+            wide, high = math.sqrt(area * aspect), math.sqrt(area / aspect)
+            if wide <= width and high <= height:
+                break
+        else:
+            wide, high = min(width, height * self.max_aspect), min(height, width * self.max_aspect)
+        x, y = draws["place"].tolist()
+        left, top = x * (width - wide), y * (height - high)
+        return left, top, min(left + wide, width), min(top + high, height)
+
+    def finish(self, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """The second stage, on uint8 [N, H, W, C] at once, which it may overwrite."""
+        if self.flip:
+            chosen = draws["flip"] < 0.5
+            for channel in np.moveaxis(images, 3, 0):  # NumPy is slow at copying 3 bytes at a time
+                channel[chosen] = channel[chosen][:, :, ::-1]
+        if self.shift:
+            images = _shift(images, self.shift, draws["shift"])
+        if self.erase:
+            _erase(images, self.erase, draws["erase"])
+        return images
+
+
+PAPER = Augmentation(min_area=0.08, max_aspect=4 / 3, flip=True, photometric=0.4)
+
+
+def _recolour(
+    image: Image.Image, brightness: float, contrast: float, saturation: float
+) -> Image.Image:
+    """All three changes are affine in RGB, so they are one matrix and one pass."""
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    grey = LUMA @ np.array(image.reduce(image.size).getpixel((0, 0)))
+    mix = contrast * (saturation * np.eye(3) + (1 - saturation) * LUMA)
+    matrix = brightness * np.column_stack([mix, np.full(3, (1 - contrast) * grey)])
+    return image.convert("RGB", tuple(matrix.ravel().tolist()))
+
+
+def _shift(images: np.ndarray, reach: int, draws: np.ndarray) -> np.ndarray:
+    padded = np.pad(images, [(0, 0), (reach, reach), (reach, reach), (0, 0)])
+    top, left = (draws * (2 * reach + 1)).astype(int).T
+    windows = sliding_window_view(padded, images.shape[1:], axis=(1, 2, 3))
+    return windows[np.arange(len(images)), top, left, 0]
+
+
+def _erase(images: np.ndarray, chance: float, draws: np.ndarray) -> None:
+    chosen, area, aspect, y, x = draws.T[..., None]
+    area, aspect = 0.02 + 0.31 * area, 3.0 ** (2 * aspect - 1)
+
+    def covered(length: int, share: np.ndarray, place: np.ndarray) -> np.ndarray:
+        offsets = (np.arange(length) + 0.5) / length - place * (1 - share)
+        return (offsets >= 0) & (offsets < share)
+
+    rows = covered(images.shape[1], np.sqrt(area / aspect), y) & (chosen < chance)
+    columns = covered(images.shape[2], np.sqrt(area * aspect), x)
+    images[rows[:, :, None] & columns[:, None, :]] = 128

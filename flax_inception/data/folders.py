@@ -1,0 +1,92 @@
+"""Folders of image files, with a folder for each class."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import UserError
+from .dataset import Dataset
+from .sources import Pictures
+
+# HEIC cannot be decoded. It is listed so that an iPhone's photos are named, not passed over.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
+)
+LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}  # and all that starts with a dot
+TRAIN = ("train", "training")
+HELD_OUT = ("val", "valid", "validation", "test", "testing")  # in order of preference
+
+
+def image_files(folder: str | os.PathLike, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every image in the folder and below it, in sorted order. Links are followed."""
+    real = os.path.realpath(folder)
+    if real in above:  # a link back up would never end
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from image_files(entry.path, (*above, real))
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry.path
+
+
+def read_folder(folder: Path) -> Dataset:
+    """Class folders, either directly in `folder` or in its `train` and its `val` or `test`."""
+    inside = {name.lower(): path for name, path in _image_folders(folder).items()}
+    train, held_out = (
+        next((inside[name] for name in names if name in inside), None)
+        for names in (TRAIN, HELD_OUT)
+    )
+    # Beside `bus` and `car`, a folder called `train` is a class.
+    if not (train and held_out) and not set(inside) <= {*TRAIN, *HELD_OUT}:
+        train = held_out = None
+    if not train:
+        train, held_out = held_out or folder, None
+
+    splits = [_classes(path) for path in (train, held_out) if path]
+    if unknown := sorted(set(splits[-1]) - set(splits[0])):
+        raise UserError(
+            f"{held_out} has classes that {train} lacks: {', '.join(unknown)}. "
+            "Give each class the same folder name in both."
+        )
+    labels = {name: label for label, name in enumerate(sorted(splits[0]))}
+    sources, identity = [], bytearray()
+    for split in splits:
+        paths, numbers = [], []
+        for name in sorted(split):
+            files = list(image_files(split[name]))
+            paths += files
+            numbers += [labels[name]] * len(files)
+            start = len(str(split[name]))
+            identity += os.fsencode(name + "".join(file[start:] for file in files))
+        sources.append(Pictures(paths, numbers))
+    dataset = Dataset.of(
+        list(labels), sources[0], sources[1] if held_out else None, bytes(identity)
+    )
+    return replace(dataset, numbered=False)
+
+
+def _entries(folder: str | os.PathLike) -> list[os.DirEntry]:
+    kept = (e for e in os.scandir(folder) if not e.name.startswith(".") and e.name not in LITTER)
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def _image_folders(folder: Path) -> dict[str, Path]:
+    """By name, with accents composed: macOS and Linux spell them differently."""
+    above = (os.path.realpath(folder),)
+    return {
+        unicodedata.normalize("NFC", entry.name): Path(entry.path)
+        for entry in _entries(folder)
+        if entry.is_dir() and any(image_files(entry.path, above))
+    }
+
+
+def _classes(folder: Path) -> dict[str, Path]:
+    if classes := _image_folders(folder):
+        return classes
+    raise UserError(
+        f"{folder} has no class folders with images in them. "
+        f"Put each class in a folder of its own, as in {folder / 'cat' / '1.jpg'}."
+    )

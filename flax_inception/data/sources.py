@@ -1,0 +1,136 @@
+"""Labelled pictures that can be read in any order."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from .augmentation import Augmentation
+from .images import Picture, decode
+from .preprocessing import Preprocessing
+
+
+class Source(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        """An example, not yet decoded, and its label."""
+
+    def name(self, index: int) -> str:
+        """What messages and reports call an example."""
+        return f"image {index}"
+
+    def picture(self, index: int) -> Image.Image:
+        return decode(self[index][0])
+
+    def strata(self) -> np.ndarray:
+        """The groups that a split keeps in proportion: the labels, where they are at hand."""
+        return np.zeros(len(self), int)
+
+    def ready(
+        self, indices: np.ndarray, preprocessing: Preprocessing, augmentation: Augmentation
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Training crops and their labels in one copy, if they need no work picture by picture."""
+        return None
+
+    def split(self, fraction: float) -> tuple["Source", "Source"]:
+        """The rest, and `fraction` of each class: always the same, whatever the run's seed."""
+        strata = self.strata()
+        order = np.random.RandomState(0).permutation(len(self))  # NumPy never changes this stream
+        order = order[np.argsort(strata[order], kind="stable")]
+        held = np.zeros(len(self), bool)
+        for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+            count = min(max(round(fraction * len(members)), 1), len(members) - 1)
+            held[members[:count]] = True
+        return Subset(self, np.flatnonzero(~held)), Subset(self, np.flatnonzero(held))
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, rows: np.ndarray) -> None:
+        self.whole, self.rows = whole, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        return self.whole[int(self.rows[index])]
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.rows[index]))
+
+    def strata(self) -> np.ndarray:
+        return self.whole.strata()[self.rows]
+
+    def ready(
+        self, indices: np.ndarray, preprocessing: Preprocessing, augmentation: Augmentation
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        return self.whole.ready(self.rows[indices], preprocessing, augmentation)
+
+
+class Pictures(Source):
+    """A list of paths or images, or one uint8 [N, H, W, C] array. Without labels, all are 0."""
+
+    def __init__(
+        self,
+        pictures: Sequence[Picture] | np.ndarray,
+        labels: Sequence[int] | np.ndarray | None = None,
+    ) -> None:
+        self.pictures = pictures
+        self.labels = np.asarray(np.zeros(len(pictures)) if labels is None else labels, np.int32)
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        return self.pictures[index], int(self.labels[index])
+
+    def name(self, index: int) -> str:
+        picture = self.pictures[index]
+        return os.fspath(picture) if isinstance(picture, str | os.PathLike) else super().name(index)
+
+    def strata(self) -> np.ndarray:
+        return self.labels
+
+    def ready(
+        self, indices: np.ndarray, preprocessing: Preprocessing, augmentation: Augmentation
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        if (
+            isinstance(self.pictures, np.ndarray)
+            and self.pictures.shape[1:] == preprocessing.shape
+            and preprocessing.short_side == preprocessing.size
+            and not (augmentation.crops_at_random or augmentation.photometric)
+        ):
+            return self.pictures[indices], self.labels[indices]
+        return None
+
+
+class Noise(Source):
+    """Random pixels of any shape, for timing hardware. Each image is a window on one buffer."""
+
+    def __init__(self, count: int, classes: int, seed: int) -> None:
+        self.labels = np.random.RandomState(seed).randint(classes, size=count).astype(np.int32)
+        self.seed = seed
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        return _noise(len(self), (224, 224, 3), self.seed)[index], int(self.labels[index])
+
+    def ready(
+        self, indices: np.ndarray, preprocessing: Preprocessing, augmentation: Augmentation
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return _noise(len(self), preprocessing.shape, self.seed)[indices], self.labels[indices]
+
+
+@cache
+def _noise(count: int, shape: tuple[int, int, int], seed: int) -> np.ndarray:
+    size = int(np.prod(shape))
+    buffer = np.frombuffer(np.random.RandomState(seed).bytes(size + count - 1), np.uint8)
+    return sliding_window_view(buffer, size).reshape(count, *shape)

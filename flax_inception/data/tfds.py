@@ -1,0 +1,99 @@
+"""Data sets of TensorFlow Datasets, read from `array_record` files without TensorFlow."""
+
+import re
+from typing import Any
+
+from ..errors import UserError
+from .dataset import Dataset
+from .folders import HELD_OUT
+from .images import Picture
+from .sources import Source
+
+
+class Records(Source):
+    """One split. Its images stay encoded, so that they take the same path as files."""
+
+    def __init__(self, builder: Any, split: str, image: str, label: str) -> None:
+        import tensorflow_datasets as tfds
+
+        self.records = builder.as_data_source(split, decoders={image: tfds.decode.SkipDecoding()})
+        self.title, self.image, self.label = f"{builder.name} {split}", image, label
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        record = self.records[index]
+        return bytes(record[self.image]), int(record[self.label])
+
+    def name(self, index: int) -> str:
+        return f"{self.title} {index}"
+
+
+def read_tfds(name: str) -> Dataset:
+    """`NAME[/CONFIG][:VERSION]` from `TFDS_DATA_DIR`, prepared first if it is not there."""
+    # TFDS would look a `namespace:name` up in a catalogue in the cloud.
+    if not re.fullmatch(r"[a-zA-Z]\w*(/[\w.-]+)?(:\d+(\.(\d+|\*)){2})?", name):
+        raise UserError(f"'tfds:{name}' is not of the form tfds:NAME[/CONFIG][:VERSION].")
+    import tensorflow_datasets as tfds
+
+    # The one switch for its unasked look-ups of metadata and of prepared copies.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    try:
+        builder = tfds.core.read_only_builder.builder_from_files(name)
+    except tfds.core.DatasetNotFoundError:
+        builder = _prepare(name)
+
+    info = builder.info
+    if not info.available_file_formats() & tfds.core.FileFormat.with_random_access():
+        raise UserError(
+            f"{builder.data_dir} was prepared as {info.file_format.value}, which cannot be read "
+            "in any order. Set TFDS_DATA_DIR to another folder, to prepare it as array_record."
+        )
+    image, label = _keys(builder)
+    names = [split for split in ("train", *HELD_OUT) if split in info.splits] or [*info.splits][:1]
+    train, *others = (Records(builder, split, image, label) for split in names)
+    # A competition's test split has -1 for every label.
+    held_out = next((split for split in others if len(split) and split[0][1] >= 0), None)
+    identity = f"{info.full_name} {len(train)}".encode()
+    return Dataset.of(info.features[label].names, train, held_out, identity)
+
+
+def _keys(builder: Any) -> tuple[str, str]:
+    """The names of the image and of its label."""
+    import tensorflow_datasets as tfds
+
+    features = builder.info.features
+    image, label = builder.info.supervised_keys or ("image", "label")
+    if isinstance(features, tfds.features.FeaturesDict):
+        kinds = [type(dict(features.items()).get(key)) for key in (image, label)]
+        if kinds == [tfds.features.Image, tfds.features.ClassLabel]:
+            return image, label
+    raise UserError(f"tfds:{builder.name} does not hold one image and one class label an example.")
+
+
+def _prepare(name: str) -> Any:
+    import tensorflow_datasets as tfds
+
+    try:
+        builder = tfds.builder(name, file_format="array_record", try_gcs=False)
+        _keys(builder)  # before a download of the wrong kind of data
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
+    except tfds.core.DatasetNotFoundError:
+        raise UserError(
+            f"TFDS knows no data set '{name}', and none is prepared in "
+            f"{tfds.core.utils.file_utils.get_default_data_dir()} (TFDS_DATA_DIR)."
+        ) from None
+    except UserError:
+        raise
+    except (
+        Exception
+    ) as error:  # each builder fails in its own way: downloads, manual files, imports
+        if isinstance(error, ImportError) and "tensorflow" in str(error):
+            raise UserError(
+                f"Preparing tfds:{name} needs TensorFlow, once; reading it does not. "
+                "Install the extra: pip install 'flax-inception[tensorflow]'."
+            ) from error
+        raise UserError(f"TFDS could not prepare '{name}': {error}") from error
+    return builder
