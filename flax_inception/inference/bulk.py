@@ -1,0 +1,74 @@
+"""Any number of pictures through a compiled network, in order and in flat memory."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..data.batches import Batch, eval_batches
+from ..data.images import UnreadableImage
+from ..data.preprocessing import Preprocessing
+from ..data.sources import Source
+
+# Told after each batch how many pictures are done, of how many, and which could not be read.
+Watcher = Callable[[int, int, Sequence[str]], None]
+
+
+class Outputs(NamedTuple):
+    """The results for the readable pictures of one batch."""
+
+    indices: np.ndarray
+    labels: np.ndarray
+    values: np.ndarray
+    unreadable: tuple[str, ...]
+
+
+def refuse(done: int, total: int, unreadable: Sequence[str]) -> None:
+    """For results that are told apart by position only, where a gap would shift the rest."""
+    if unreadable:
+        raise UnreadableImage(f"Cannot read {unreadable[0]}")
+
+
+def warn(done: int, total: int, unreadable: Sequence[str]) -> None:
+    for message in unreadable:
+        warnings.warn(f"Left out {message}", stacklevel=2)
+
+
+def batch_size(image_size: int, crops: int) -> int:
+    """Pictures a call: enough to fill every device, and to hide the call's own cost."""
+    a_device = 16 if jax.default_backend() == "cpu" else 128
+    rows = a_device * jax.local_device_count() * (8 if image_size <= 64 else 1)
+    return max(rows // crops, 1)
+
+
+def stream(
+    run: Callable[[np.ndarray], Any],
+    preprocessing: Preprocessing,
+    source: Source,
+    size: int,
+    crops: int = 1,
+    watch: Watcher | None = None,
+) -> Iterator[Outputs]:
+    """`run` on batches of `size` pictures. The values are [pictures, crops, ...].
+
+    Threads decode ahead, and each batch is dispatched before the last one's results are fetched,
+    so the device never waits. The last batch stays padded: a new shape would compile again.
+    """
+    size = min(size, max(len(source), 1))
+
+    def fetch(batch: Batch, result: Any) -> Outputs:
+        if watch:
+            watch(int(batch.indices[-1]) + 1, len(source), batch.unreadable)
+        values = np.asarray(result).reshape(size, crops, *result.shape[1:])
+        kept = (array[batch.mask] for array in (batch.indices, batch.labels, values))
+        return Outputs(*kept, batch.unreadable)  # type: ignore[call-arg]
+
+    running = None
+    for batch in eval_batches(source, preprocessing, size, views=crops):
+        earlier, running = running, (batch, run(preprocessing.normalise(batch.images)))
+        if earlier:
+            yield fetch(*earlier)
+    if running:
+        yield fetch(*running)

@@ -1,0 +1,42 @@
+"""Several models that answer as one."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ..data.sources import Source
+from ..errors import UserError
+from . import bulk
+from .classifier import Classifier
+from .compile import Precision
+from .inputs import Images
+from .model import Model
+
+
+class Ensemble(Classifier):
+    """Averages its models' probabilities. Each sees the pictures with its own preprocessing."""
+
+    def __init__(self, models: Iterable[Model]) -> None:
+        self.models = tuple(models)
+        if len({tuple(model.labels) for model in self.models}) != 1:
+            raise UserError("An ensemble needs models with the same classes, in the same order.")
+        self.labels = self.models[0].labels
+        self.wordnet_ids = next((m.wordnet_ids for m in self.models if m.wordnet_ids), None)
+
+    def _all_logits(
+        self,
+        source: Source,
+        precision: Precision,
+        calibration: Images | None,
+        crops: int,
+        watch: bulk.Watcher,
+    ) -> Iterator[bulk.Outputs]:
+        size = min(bulk.batch_size(model.preprocessing.size, crops) for model in self.models)
+        streams = [
+            model.stream(
+                "logits", source, precision, calibration, crops, None if n else watch, size
+            )
+            for n, model in enumerate(self.models)
+        ]
+        for opinions in zip(*streams, strict=True):
+            yield opinions[0]._replace(values=np.concatenate([o.values for o in opinions], 1))

@@ -1,0 +1,161 @@
+"""A network with its weights, its labels and its preprocessing."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from .. import models
+from ..data.batches import eval_batches
+from ..data.preprocessing import Preprocessing
+from ..data.sources import Source, Subset
+from ..errors import UserError
+from ..layers import Network
+from ..layers.foreign import adapt
+from ..weights.file import write_file
+from ..weights.stored import StoredModel
+from . import bulk
+from .classifier import Classifier
+from .compile import Precision, compile_network
+from .inputs import Images, as_source, check_batch
+
+CALIBRATION_IMAGES = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Classifier):
+    """What `load` returns. It never changes: `dataclasses.replace` makes a different one."""
+
+    module: nn.Module
+    variables: dict[str, Any] = field(repr=False)
+    preprocessing: Preprocessing
+    labels: tuple[str, ...] = field(repr=False)
+    wordnet_ids: tuple[str, ...] | None = field(default=None, repr=False)
+    batches_tracked: dict[str, int] = field(default_factory=dict, repr=False)
+    # By precision and output: a digest of the calibration images, and the function.
+    _compiled: dict[tuple[str, str], tuple[bytes, Callable]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    @classmethod
+    def from_stored(cls, stored: StoredModel, module: nn.Module | None = None) -> "Model":
+        if module is None:
+            if stored.architecture is None:
+                raise UserError(
+                    "This model was made with a Flax module of your own. "
+                    "Open it from Python, with fi.load(path, module=YourModule(...))."
+                )
+            module = models.create(stored.architecture, **stored.options)
+        parts = stored.preprocessing, stored.labels, stored.wordnet_ids, stored.batches_tracked
+        return cls(adapt(module), stored.variables, *parts)
+
+    def to_stored(self) -> StoredModel:
+        parts = self.preprocessing, self.labels, self.wordnet_ids, self.batches_tracked
+        return StoredModel(*models.describe(self.module), self.variables, *parts)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `load` opens."""
+        write_file(path, self.to_stored())
+
+    def preprocess(self, images: Images) -> np.ndarray:
+        """The network's input for these pictures, as float32 [N, H, W, C]."""
+        return self._batch(as_source(images), bulk.refuse)
+
+    def compile(
+        self, precision: Precision = "float32", calibration: Images | None = None
+    ) -> Callable[[Any], jax.Array]:
+        """A compiled function from any number of preprocessed images to their logits.
+
+        int8 needs `calibration`: a few dozen typical pictures, or their preprocessed batch.
+        """
+        run = self._function("logits", precision, calibration)
+        return lambda batch: run(check_batch(batch, self.preprocessing))
+
+    def logits(
+        self, images: Images, *, precision: Precision = "float32", calibration: Images | None = None
+    ) -> np.ndarray:
+        """[N, classes]."""
+        return self._gather("logits", images, precision, calibration)
+
+    def embed(
+        self, images: Images, *, precision: Precision = "float32", calibration: Images | None = None
+    ) -> np.ndarray:
+        """The features that the last dense layer reads, as [N, features]."""
+        return self._gather("embedding", images, precision, calibration)
+
+    def stream(
+        self,
+        output: str,
+        images: Images,
+        precision: Precision = "float32",
+        calibration: Images | None = None,
+        crops: int = 1,
+        watch: bulk.Watcher | None = bulk.warn,
+        batch_size: int | None = None,
+    ) -> Iterator[bulk.Outputs]:
+        """The activation called `output`, batch by batch, with values of [pictures, crops, ...]."""
+        source = as_source(images)
+        if not len(source):
+            return iter(())
+        if precision == "int8" and calibration is None:
+            first = Subset(source, np.arange(min(len(source), CALIBRATION_IMAGES)))
+            calibration = self._batch(first, None)  # the unreadable are named when their turn comes
+        run = self._function(output, precision, calibration)
+        size = batch_size or bulk.batch_size(self.preprocessing.size, crops)
+        return bulk.stream(run, self.preprocessing, source, size, crops, watch)
+
+    def _all_logits(
+        self,
+        source: Source,
+        precision: Precision,
+        calibration: Images | None,
+        crops: int,
+        watch: bulk.Watcher,
+    ) -> Iterator[bulk.Outputs]:
+        return self.stream("logits", source, precision, calibration, crops, watch)
+
+    def _gather(
+        self, output: str, images: Images, precision: Precision, calibration: Images | None
+    ) -> np.ndarray:
+        batches = self.stream(output, images, precision, calibration, watch=bulk.refuse)
+        if rows := [outputs.values[:, 0] for outputs in batches]:
+            return np.concatenate(rows)
+        return np.asarray(self._function(output, "float32", None)(self.preprocess([])))
+
+    def _batch(self, source: Source, watch: bulk.Watcher | None) -> np.ndarray:
+        crops = np.zeros((0, *self.preprocessing.shape), np.uint8)
+        for batch in eval_batches(source, self.preprocessing, max(len(source), 1)):
+            crops = batch.images[batch.mask]
+            if watch:
+                watch(len(source), len(source), batch.unreadable)
+        return self.preprocessing.normalise(crops)
+
+    def _calibration_batch(self, calibration: Any) -> np.ndarray:
+        if getattr(calibration, "ndim", None) == 4 and np.asarray(calibration).dtype != np.uint8:
+            return np.asarray(check_batch(calibration, self.preprocessing))
+        source = as_source([] if calibration is None else calibration)
+        # Spread out, because a folder lists its classes one after another.
+        rows = np.linspace(0, len(source) - 1, min(len(source), CALIBRATION_IMAGES), dtype=int)
+        return self._batch(Subset(source, rows), bulk.warn)
+
+    def _function(self, output: str, precision: Precision, calibration: Images | None) -> Callable:
+        if precision not in get_args(Precision):
+            raise UserError(f"The precision is float32, bfloat16 or int8, not {precision!r}.")
+        if output != "logits" and not isinstance(self.module, Network):
+            raise UserError(f"A module of your own gives only logits, and no {output}.")
+        batch, digest = None, b""
+        if precision == "int8":
+            batch = self._calibration_batch(calibration)
+            if not len(batch):
+                raise UserError("int8 needs calibration: a few dozen typical, readable images.")
+            digest = hashlib.sha256(np.ascontiguousarray(batch).data).digest()
+        key = precision, output
+        if key not in self._compiled or self._compiled[key][0] != digest:
+            run = compile_network(self.module, self.variables, precision, batch, output)
+            self._compiled[key] = digest, run
+        return self._compiled[key][1]
