@@ -1,2 +1,36 @@
-def embed() -> None:
-    raise NotImplementedError
+"""`flax-inception embed`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import bulk
+
+
+def embed(
+    model: bulk.ModelName,
+    images: bulk.ImagePaths,
+    out: Annotated[Path, Option(metavar="FILE", help="The .npz or .csv file to write.")],
+    precision: bulk.Precision = "float32",
+    calibration: bulk.Calibration = None,
+) -> None:
+    """Write each image's path, and the features that the model's last layer reads."""
+    bulk.check_output(out, ".npz", ".csv")
+
+    from .. import runtime
+
+    runtime.setup()
+
+    from ..inference.inputs import as_source
+    from ..inference.load import load
+    from ..reports.features import write_features
+
+    source, loaded = as_source(images), load(model)
+    with bulk.watching("Embedding") as watch:
+        rows = (
+            (source.name(index), features)
+            for outputs in loaded.stream("embedding", source, precision, calibration, watch=watch)
+            for index, features in zip(outputs.indices, outputs.values[:, 0], strict=True)
+        )
+        print(f"Wrote the features of {write_features(out, rows):,} images to {out}.")

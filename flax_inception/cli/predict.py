@@ -1,2 +1,66 @@
-def predict() -> None:
-    raise NotImplementedError
+"""`flax-inception predict`."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import bulk
+
+
+def predict(
+    model: bulk.ModelName,
+    images: bulk.ImagePaths,
+    top: Annotated[int, Option(min=1, metavar="K", help="Classes to give an image.")] = 5,
+    precision: bulk.Precision = "float32",
+    calibration: bulk.Calibration = None,
+    crops: bulk.Crops = 1,
+    others: bulk.Others = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object an image.")] = False,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Also write a .csv table.")] = None,
+    explain: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Also draw where the network looked, as .png, .svg or .pdf."),
+    ] = None,
+) -> None:
+    """Name what is in each image."""
+    bulk.check_output(csv, ".csv")
+    bulk.check_output(explain, ".png", ".svg", ".pdf")
+
+    from .. import runtime
+
+    runtime.setup()
+
+    from ..inference.explain import explainable
+    from ..inference.inputs import as_source
+    from ..reports.explanation import check_drawable, draw_explanation
+    from ..reports.text import csv_rows, printable
+
+    source = as_source(images)
+    classifier = bulk.load_together(model, others)
+    if explain:
+        check_drawable(explain, len(source))
+        explained = explainable(classifier)
+
+    with bulk.watching("Predicting") as watch:
+        kept = []
+        with ExitStack() as files:
+            write = files.enter_context(csv_rows(csv)) if csv else lambda row: None
+            write(["path", "rank", "index", "label", "probability"])
+            for path, predictions in classifier.predict_each(
+                source, top, precision=precision, calibration=calibration, crops=crops, watch=watch
+            ):
+                if as_json:
+                    fields = [prediction._asdict() for prediction in predictions]
+                    print(json.dumps({"path": path, "predictions": fields}))
+                else:
+                    lines = (f"{p.probability:8.1%}  {printable(p.label)}" for p in predictions)
+                    print(printable(path), *lines, sep="\n")
+                for rank, prediction in enumerate(predictions, start=1):
+                    write([path, rank, *prediction])
+                if explain:
+                    kept.append((path, predictions))
+        if explain and kept:
+            draw_explanation(explained, kept, explain)

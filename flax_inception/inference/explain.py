@@ -10,20 +10,22 @@ from ..errors import UserError
 from ..layers import Network, activations
 from ..ops import plain
 from . import bulk
+from .classifier import Classifier
 from .inputs import Images, as_source
 from .model import Model
 
 
-def check_explainable(model: Model) -> None:
-    if isinstance(model.module, Network):
+def explainable(model: Classifier) -> Model:
+    """`model`, if it has such maps."""
+    if isinstance(model, Model) and isinstance(model.module, Network):
         batch = jax.ShapeDtypeStruct((1, *model.preprocessing.shape), np.float32)
         with plain():
             named = jax.eval_shape(partial(activations, model.module), model.variables, batch)
         if "feature_map" in named:
-            return
+            return model
     raise UserError(
-        "A class activation map needs a network that ends in global average pooling, "
-        f"as the Inception networks do. {type(model.module).__name__} does not."
+        "A class activation map needs a single network that ends in global average pooling: "
+        "any Inception network, but not LeNet, AlexNet, VGG or an ensemble."
     )
 
 
@@ -32,11 +34,10 @@ def activation_maps(model: Model, images: Images, classes: Sequence[int]) -> np.
 
     The pool and the dense layer are linear, so they can swap places: a map's mean is the logit.
     """
-    check_explainable(model)
     source = as_source(images)
     if not 0 < len(source) == len(classes) or not set(classes) <= set(range(len(model.labels))):
         raise UserError(f"Give each picture one class index from 0 to {len(model.labels) - 1}.")
-    batches = model.stream("feature_map", source, watch=bulk.refuse)
+    batches = explainable(model).stream("feature_map", source, watch=bulk.refuse)
     features = np.concatenate([outputs.values[:, 0] for outputs in batches])
     head = model.variables["params"][model.module.classifier]
     kernel, bias = (np.asarray(head[name])[..., list(classes)] for name in ("kernel", "bias"))

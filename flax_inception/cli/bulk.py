@@ -1,0 +1,89 @@
+"""What `predict`, `evaluate` and `embed` share: their options, and their progress."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from ..errors import UserError
+
+if TYPE_CHECKING:
+    from ..inference.classifier import Classifier
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A pretrained tag, a run folder or a weights file.")
+]
+ImagePaths = Annotated[
+    list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched to any depth.")
+]
+Precision = Annotated[
+    Literal["float32", "bfloat16", "int8"], Option(help="The type that the network computes in.")
+]
+Calibration = Annotated[
+    list[str] | None,
+    Option(
+        metavar="IMAGE_OR_FOLDER",
+        help="Typical images for int8; may be repeated. [default: the first of the inputs]",
+    ),
+]
+Crops = Annotated[int, Option(metavar="1|10|144", help="Average over this many crops an image.")]
+Others = Annotated[
+    list[str] | None,
+    Option("--ensemble", metavar="MODEL", help="Average with this model too; may be repeated."),
+]
+
+LOG_EVERY = 30  # seconds between lines of progress, where there is no terminal for a bar
+
+
+def check_output(path: Path | None, *suffixes: str) -> None:
+    """Also a guard: in `--csv *.jpg`, the shell makes the first photo the file to write."""
+    if path and path.suffix.lower() not in suffixes:
+        raise UserError(f"Cannot write {path}: end its name with {' or '.join(suffixes)}.")
+
+
+def load_together(name: str, others: list[str] | None) -> "Classifier":
+    from ..inference.ensemble import Ensemble
+    from ..inference.load import load
+
+    return Ensemble(map(load, [name, *others])) if others else load(name)
+
+
+@contextmanager
+def watching(title: str) -> Iterator[Callable[[int, int, Sequence[str]], None]]:
+    """Show progress and name unreadable images. If there were any, exit with 1 after the block."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from ..reports.text import printable
+
+    console = Console(stderr=True)
+    progress = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=sys.stdout.isatty(),  # or the results would miss their pipe
+    )
+    task = progress.add_task(title, total=None)
+    left_out, logged = 0, time.monotonic()
+
+    def watch(done: int, total: int, unreadable: Sequence[str]) -> None:
+        nonlocal left_out, logged
+        left_out += len(unreadable)
+        for message in unreadable:
+            print(f"Cannot read {printable(message)}", file=sys.stderr)
+        progress.update(task, completed=done, total=total)
+        if progress.disable and time.monotonic() > logged + LOG_EVERY:
+            logged = time.monotonic()
+            print(f"{title}: {done:,} of {total:,} images", file=sys.stderr)
+
+    with progress:
+        yield watch
+    if left_out:
+        print(f"Unreadable images left out: {left_out:,}.", file=sys.stderr)
+        raise Exit(1)
