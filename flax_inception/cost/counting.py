@@ -1,0 +1,100 @@
+"""The cost of a module, in total and layer by layer."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jax.typing import DTypeLike
+
+from ..errors import UserError
+from .tracing import Path, Shape, trace, walk
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """One row of a cost. `shape` is one example's output, or None unless that is one array."""
+
+    name: str
+    shape: Shape | None
+    params: int
+    macs: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one example costs. Both `layers` and `stages` add up to the totals.
+
+    `layers` has a row for each innermost module; `stages` has one for each direct child, with all
+    that it contains. What a module computes outside its children gets a row under its own name.
+    """
+
+    params: int
+    macs: int
+    layers: tuple[LayerCost, ...] = field(repr=False)
+    stages: tuple[LayerCost, ...] = field(repr=False)
+
+    @property
+    def flops(self) -> int:
+        """A multiplication and an addition for each multiply-add."""
+        return 2 * self.macs
+
+
+def count(
+    module: nn.Module, input_shape: Sequence[int], dtype: DTypeLike = jnp.float32, **options: Any
+) -> Cost:
+    """The parameters of `module`, and its multiply-adds on one example of `input_shape`.
+
+    The shape has no batch axis. Multiply-adds are those of convolutions and matrix products,
+    padding included; a condition counts its dearest branch. `options` go to the module's call.
+    """
+    if not isinstance(module, nn.Module):
+        raise UserError(f"count takes a Flax Linen module, not a {type(module).__name__}.")
+    if not isinstance(input_shape, Sequence) or not all(
+        isinstance(size, Integral) and size > 0 for size in input_shape
+    ):
+        raise UserError(
+            f"input_shape must be one example's shape, such as (224, 224, 3), not {input_shape!r}."
+        )
+    parameters, jaxpr = trace(module, jax.ShapeDtypeStruct((1, *input_shape), dtype), options)
+
+    macs: Counter[Path] = Counter()
+    shapes: dict[Path, Shape] = {}
+    for path, products, shape in walk(jaxpr):
+        macs[path] += products
+        if shape is not None:
+            shapes[path] = shape[1:]
+
+    params: Counter[Path] = Counter()
+    for path, leaves in flatten_dict(parameters).items():
+        owner = path[:-1]
+        while owner and owner not in macs:  # a scope inside a layer, or a layer that did not run
+            owner = owner[:-1]
+        params[owner] += sum(leaf.size for leaf in jax.tree.leaves(leaves))
+
+    def rows(depth: int | None) -> tuple[LayerCost, ...]:
+        groups: dict[Path, list[Path]] = {}
+        for path in (*macs, *(path for path in params if path not in macs)):
+            groups.setdefault(path[:depth], []).append(path)
+        parents = {path[:end] for path in groups for end in range(len(path))}
+        return tuple(
+            LayerCost(
+                name=".".join(group) or type(module).__name__,
+                shape=shapes.get(group),
+                params=sum(params[path] for path in paths),
+                macs=sum(macs[path] for path in paths),
+            )
+            for group, paths in groups.items()
+            if group not in parents or params[group] or macs[group]
+        )
+
+    return Cost(params.total(), macs.total(), layers=rows(None), stages=rows(1))
