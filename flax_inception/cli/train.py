@@ -1,2 +1,127 @@
-def train() -> None:
-    raise NotImplementedError
+"""The `train` command."""
+
+import logging
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..errors import UserError
+
+
+def _option(help: str, metavar: str = "N") -> Any:
+    return Option(help=help, metavar=metavar, show_default=False)
+
+
+Count, Number, Text, Switch = int | None, float | None, str | None, bool | None
+
+
+def train(
+    model: Annotated[Text, _option("The architecture; by default the recipe's.", "NAME")] = None,
+    data: Annotated[
+        str, _option("digits (the default), synthetic, a folder, or tfds:NAME.", "DATA")
+    ] = "digits",
+    out: Annotated[Text, _option("The run folder; by default runs/MODEL-DATA.", "RUN")] = None,
+    recipe: Annotated[
+        Text,
+        _option(
+            "modern, small_images, digits, fashion_mnist, fine_tune, googlenet or inception_v3; "
+            "by default one that suits the data. The options below override it.",
+            "NAME",
+        ),
+    ] = None,
+    weights: Annotated[Text, _option("A tag, run or weights file to fine-tune.", "MODEL")] = None,
+    freeze: Annotated[Switch, _option("Train the new head alone, or every layer.", "")] = None,
+    epochs: Annotated[Number, _option("The length of the run.")] = None,
+    steps: Annotated[Count, _option("The length of the run, in place of --epochs.")] = None,
+    batch_size: Annotated[Count, _option("The global batch, over all devices and hosts.")] = None,
+    image_size: Annotated[Count, _option("The side of the network's input.")] = None,
+    precision: Annotated[Text, _option("float32, or bfloat16 for mixed precision.", "P")] = None,
+    seed: Annotated[Count, _option("Decides the initial weights and all random draws.")] = None,
+    optimiser: Annotated[Text, _option("sgd, rmsprop or adamw.", "NAME")] = None,
+    learning_rate: Annotated[Number, _option("The schedule's highest rate.", "X")] = None,
+    weight_decay: Annotated[Number, _option("The decay of the kernels.", "X")] = None,
+    clip: Annotated[Number, _option("The largest global norm of the gradient.", "X")] = None,
+    label_smoothing: Annotated[Number, _option("The share spread over all classes.", "X")] = None,
+    averaging: Annotated[Number, _option("The decay of a weight average; 0 for none.", "X")] = None,
+    aux_heads: Annotated[Switch, _option("Train with the auxiliary heads, or without.", "")] = None,
+    aux_weight: Annotated[Number, _option("What each auxiliary head's loss counts.", "X")] = None,
+    width: Annotated[Number, _option("Multiplies a GoogLeNet's channels.", "X")] = None,
+    dropout: Annotated[Number, _option("The dropout rate before the classifier.", "X")] = None,
+    accumulate: Annotated[Count, _option("Run each batch in N parts, to save memory.")] = None,
+    norm_group: Annotated[Count, _option("Take batch statistics over N devices, not all.")] = None,
+    hold_out: Annotated[
+        Number, _option("Validate on this share of the training split, to choose settings.", "X")
+    ] = None,
+    devices: Annotated[Count, _option("Local devices to use; a CPU makes that many.")] = None,
+    log_every: Annotated[int, _option("Between metrics; by default 10.", "STEPS")] = 10,
+    evaluate_every: Annotated[
+        Count, _option("Between evaluations; by default whole epochs, 200 steps or more.", "STEPS")
+    ] = None,
+    checkpoint_every: Annotated[
+        int, _option("Between checkpoints, besides evaluations'; by default 1000.", "STEPS")
+    ] = 1000,
+    coordinator: Annotated[
+        Text, _option("Process 0's address, or auto for JAX's cluster detection.", "HOST:PORT")
+    ] = None,
+    processes: Annotated[Count, _option("The number of processes in the job.")] = None,
+    process_id: Annotated[Count, _option("This process's place, from 0.", "I")] = None,
+) -> None:
+    """Train or fine-tune a network. The same command resumes a run that was stopped."""
+    arguments = dict(locals())  # all but these few go to `train` under their own names
+    options = {name: arguments.pop(name) for name in ("aux_heads", "width", "dropout")}
+    cluster = [arguments.pop(name) for name in ("coordinator", "processes", "process_id")]
+    if coordinator is None and (processes is not None or process_id is not None):
+        raise UserError("--processes and --process-id need --coordinator HOST:PORT.")
+    if devices is not None and devices < 1:
+        raise UserError(f"--devices must be at least 1, not {devices}.")
+
+    from .. import runtime
+    from ..training import hosts, job
+
+    runtime.setup(devices)
+    # Orbax logs a traceback for each failure that it goes on to raise.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if coordinator is not None:
+        hosts.join(*cluster)
+    with _leaving_at_once() if coordinator else nullcontext():
+        given = {name: value for name, value in options.items() if value is not None}
+        result = job.train(**arguments, options=given)
+
+    if result.unreadable:
+        print(f"Unreadable images left out: {len(result.unreadable)}", file=sys.stderr)
+    if hosts.is_first():
+        folder = str(result.folder).removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+        print(f"Accuracy: {result.top1:.2%} on {result.count:,} held-out images")
+        print(f"Run:      {folder}")
+        print(f"Report:   {folder}/report.html")
+        print(f"Try next: {shlex.join(['flax-inception', 'evaluate', folder, data])}")
+
+
+@contextmanager
+def _leaving_at_once() -> Iterator[None]:
+    """End this process on any failure. An ordinary exit would wait for the job's other processes,
+    while they wait for this one."""
+    from jax.errors import JaxRuntimeError
+
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError | OSError):
+            print(f"Error: {error}", file=sys.stderr)
+        elif isinstance(error, JaxRuntimeError) or "Gloo" in str(error):
+            print(
+                "Error: the job cannot go on, most likely because another of its processes has "
+                "ended. The same commands resume from the last checkpoint. "
+                f"JAX reported: {str(error).splitlines()[0]}",
+                file=sys.stderr,
+            )
+        else:
+            traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)

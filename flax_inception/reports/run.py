@@ -1,0 +1,156 @@
+"""A run's report: one HTML page that holds its own pictures."""
+
+import base64
+import io
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Protocol
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image, ImageOps
+
+from ..data.sources import Source
+from ..weights.run import Description
+
+MOST_CLASSES, MOST_MISTAKES, THUMBNAIL = 20, 24, 128
+STYLE = """
+body { font: 15px system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
+img { max-width: 100% }
+table { border-collapse: collapse }
+td, th { padding: .25em .5em; text-align: left; font-weight: normal; overflow-wrap: anywhere }
+.matrix td, .matrix thead th { text-align: center; min-width: 1.8em; font-size: 13px }
+.mistakes { display: flex; flex-wrap: wrap; gap: 1em }
+figure { margin: 0; width: 148px; font-size: 13px; overflow-wrap: anywhere }
+small { color: #666 }
+"""
+
+
+class Predictions(Protocol):
+    """Arrays with one entry for each held-out example."""
+
+    @property
+    def indices(self) -> np.ndarray: ...
+    @property
+    def labels(self) -> np.ndarray: ...
+    @property
+    def predictions(self) -> np.ndarray: ...
+    @property
+    def confidences(self) -> np.ndarray: ...
+    @property
+    def losses(self) -> np.ndarray: ...
+
+
+def run_report(
+    name: str,
+    description: Description,
+    records: Sequence[Mapping[str, float]],
+    scores: Predictions,
+    held_out: Source,
+) -> str:
+    """The curves, the confusion matrix, the worst mistakes and the settings."""
+    classes = [escape(label) for label in description.labels]
+    accuracy = np.mean(scores.predictions == scores.labels)
+    settings = "".join(
+        f"<tr><th>{escape(key)}<td>{escape(json.dumps(value))}"
+        for key, value in (description.options | description.settings).items()
+    )
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>{escape(name)}: training report</title>
+<style>{STYLE}</style>
+<h1>{escape(name)}: {accuracy:.2%} on {len(scores.labels):,} held-out images</h1>
+<h2>Curves</h2>{_curves(records)}
+<h2>Confusion matrix</h2>{_confusion(scores, classes)}
+<h2>Worst mistakes</h2><div class="mistakes">{_mistakes(scores, classes, held_out)}</div>
+<h2>Settings</h2><table>{settings}</table></html>
+"""
+
+
+def _curves(records: Sequence[Mapping[str, float]]) -> str:
+    panels = {
+        "Loss": {"training (as optimised)": "loss", "held out": "held_out_loss"},
+        "Accuracy": {"training batch": "accuracy", "held out": "held_out_top1"},
+        "Learning rate": {"": "learning_rate"},
+    }
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    for axes, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for label, key in lines.items():
+            points = [(record["step"], record[key]) for record in records if key in record]
+            marker = "o" if label == "held out" or len(points) == 1 else ""
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker, ms=4, linewidth=1)
+        axes.set(title=title, xlabel="step")
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        if title == "Accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if len(lines) > 1:
+            axes.legend(frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=130)
+    return _inline(picture, "Loss, accuracy and learning rate by step")
+
+
+def _confusion(scores: Predictions, classes: Sequence[str]) -> str:
+    """A table, so that names in any script stay text. It shows the most confused classes."""
+    counts = Counter(zip(scores.labels.tolist(), scores.predictions.tolist(), strict=True))
+    totals = np.bincount(scores.labels, minlength=len(classes))
+    shown, note = list(range(len(classes))), ""
+    if len(classes) > MOST_CLASSES:
+        confused = [
+            label for pair, _ in counts.most_common() if len(set(pair)) > 1 for label in pair
+        ]
+        shown = sorted(list(dict.fromkeys(confused + shown))[:MOST_CLASSES])
+        note = f" These {MOST_CLASSES} of the {len(classes):,} classes are the most often confused."
+
+    def cell(truth: int, guess: int) -> str:
+        count = counts[truth, guess]
+        if not count:
+            return "<td>"
+        colour = "31 119 180" if truth == guess else "214 39 40"
+        depth = 0.1 + 0.5 * count / totals[truth]
+        return f'<td style="background: rgb({colour} / {depth:.2f})">{count}'
+
+    # Columns are headed by the classes' numbers, which the rows explain.
+    header = "".join(f"<th>{guess}" for guess in shown)
+    rows = "".join(
+        f"<tr><th><small>{truth}</small> {classes[truth]}"
+        + "".join(cell(truth, guess) for guess in shown)
+        + f"<td>{counts[truth, truth]}/{totals[truth]}"
+        for truth in shown
+    )
+    return (
+        f"<p>Rows are true classes, and columns are predictions.{note}</p>"
+        f'<table class="matrix"><thead><tr><th>{header}<th>right</thead>{rows}</table>'
+    )
+
+
+def _mistakes(scores: Predictions, classes: Sequence[str], held_out: Source) -> str:
+    wrong = np.flatnonzero(scores.predictions != scores.labels)
+    figures = []
+    for row in wrong[np.argsort(-scores.losses[wrong], kind="stable")][:MOST_MISTAKES]:
+        index = int(scores.indices[row])
+        figures.append(
+            f"<figure>{_thumbnail(held_out.picture(index))}<figcaption>"
+            f"is <b>{classes[scores.labels[row]]}</b><br>"
+            f"taken for <b>{classes[scores.predictions[row]]}</b>, {scores.confidences[row]:.0%}"
+            f"<br><small>{escape(held_out.name(index))}</small></figcaption></figure>"
+        )
+    return "".join(figures) or "None."
+
+
+def _thumbnail(image: Image.Image) -> str:
+    enlarging = max(image.size) < THUMBNAIL  # then its pixels stay sharp, as the network saw them
+    method = Image.Resampling.NEAREST if enlarging else Image.Resampling.LANCZOS
+    picture = io.BytesIO()
+    ImageOps.contain(image, (THUMBNAIL, THUMBNAIL), method).save(picture, "png")
+    return _inline(picture, "A misclassified image")
+
+
+def _inline(png: io.BytesIO, alt: str) -> str:
+    return (
+        f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
+    )

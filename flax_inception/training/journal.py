@@ -1,0 +1,89 @@
+"""A run's metrics, as JSON lines and as TensorBoard events."""
+
+import json
+import struct
+import time
+from contextlib import suppress
+
+from etils import epath
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+
+from ..weights.run import writing_to
+from .folder import EVENTS, METRICS, is_local, write_whole
+
+Record = dict[str, float]
+SECONDS_BETWEEN_UPLOADS = 30
+
+
+class Journal:
+    """Starts from the checkpoint at `step`, and forgets later records: those steps run again."""
+
+    def __init__(self, folder: epath.Path, step: int) -> None:
+        self.folder = folder
+        self.records = [record for record in read_metrics(folder) if record["step"] <= step]
+        self._events = folder / EVENTS / f"events.out.tfevents.{time.time_ns()}"
+        # The start event tells a TensorBoard that is already watching to forget them too.
+        start = Event(wall_time=time.time(), step=step + 1, session_log={"status": "START"})
+        version = Event(wall_time=time.time(), file_version="brain.Event:2")
+        self._lines = bytearray().join(map(_line, self.records))
+        self._frames = bytearray().join(map(_frame, [version, *map(_event, self.records), start]))
+        with writing_to(folder):
+            (folder / EVENTS).mkdir(exist_ok=True)
+            older = list((folder / EVENTS).iterdir())
+            self._write_all()
+            for file in older:
+                if file.name.startswith("events.out.tfevents."):
+                    file.unlink()
+
+    def add(self, record: Record) -> None:
+        line, frame = _line(record), _frame(_event(record))
+        self.records.append(record)
+        self._lines += line
+        self._frames += frame
+        if is_local(self.folder):
+            for path, content in ((self.folder / METRICS, line), (self._events, frame)):
+                with writing_to(self.folder), path.open("ab") as file:
+                    file.write(content)
+        elif time.monotonic() > self._written + SECONDS_BETWEEN_UPLOADS:
+            self.sync()
+
+    def sync(self) -> None:
+        """Bring a bucket up to date. Its objects cannot grow, so they are written anew."""
+        if not is_local(self.folder):
+            with writing_to(self.folder):
+                self._write_all()
+
+    def _write_all(self) -> None:
+        write_whole(self.folder / METRICS, bytes(self._lines))
+        write_whole(self._events, bytes(self._frames))
+        self._written = time.monotonic()
+
+
+def read_metrics(folder: epath.Path) -> list[Record]:
+    records = []
+    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else ():
+        with suppress(ValueError):  # a kill or a full disk can cut the last line short
+            records.append(json.loads(line))
+    return records
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _event(record: Record) -> Event:
+    values = [
+        Summary.Value(tag=name, simple_value=value)
+        for name, value in record.items()
+        if name not in ("step", "time")
+    ]
+    return Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))
+
+
+def _frame(event: Event) -> bytes:
+    """TFRecord's framing: the length and then the data, each followed by its checksum."""
+    data = event.SerializeToString()
+    parts = (struct.pack("<Q", len(data)), data)
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

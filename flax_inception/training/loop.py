@@ -1,0 +1,224 @@
+"""The training loop: calls of several steps, and between them logs, evaluations and checkpoints."""
+
+import math
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from ..data.batches import Batch, eval_batches, train_batches
+from ..errors import UserError
+from ..reports.text import printable
+from ..weights import run
+from . import hosts
+from .evaluation import PADDING, Scores, without_padding
+from .journal import Journal, Record
+from .packing import Tree
+from .plan import Plan
+from .progress import Progress
+from .replicas import Replicas, Staged
+from .statistics import settled_variables
+from .step import METRICS, Learner, State
+from .transfer import first_variables
+
+SECONDS_A_CALL = 4  # long enough to hide a call's overhead, short enough to heed a signal
+STATISTICS_BATCHES, HURRIED_STATISTICS_BATCHES = 8, 2
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Steps between things that do not change what is learned."""
+
+    log: int
+    evaluate: int
+    checkpoint: int
+
+
+class Loop:
+    """Takes the run in `folder` from its newest checkpoint, or from the start, to its end."""
+
+    def __init__(
+        self, plan: Plan, devices: int, folder: epath.Path, every: Intervals, progress: Progress
+    ) -> None:
+        self.plan, self.folder, self.every, self.progress = plan, folder, every, progress
+        self.learner = Learner(
+            plan.module, plan.recipe, plan.preprocessing, len(plan.dataset.train)
+        )
+        self.replicas = Replicas(self.learner, devices)
+        self.step = run.newest_step(folder) or 0
+        self.journal = Journal(folder, self.step) if hosts.is_first() else None
+        self.unreadable: set[str] = set()
+        self._share = {"host": jax.process_index(), "hosts": jax.process_count()}
+
+    def finish(self) -> tuple[Tree, Scores]:
+        """The final variables, and their scores."""
+        if self.step == self.plan.steps:
+            self.progress.say("This run has already finished.")
+            variables = run.read_checkpoint(self.folder, self.step, "model")
+            return variables, self._evaluate(variables)
+        state = self.replicas.replicate(self._first_state())
+        with (
+            hosts.stop_requests() as signals,
+            closing(run.CheckpointWriter(self.folder)) as writer,
+            closing(self._batches(self.step)) as batches,
+            self.progress.shown(),
+        ):
+            variables, scores, stopped_by = self._train(state, batches, writer, signals)
+        if scores is None or self.step < self.plan.steps:
+            self.progress.say(f"Stopped and saved at step {self.step}. The same command resumes.")
+            raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
+        return variables, scores
+
+    def _train(
+        self, state: State, batches: Iterator[Batch], writer: run.CheckpointWriter, signals: list
+    ) -> tuple[Tree, Scores | None, int]:
+        """Run to the last step or to a signal, and save there."""
+        pace = 1
+        count, staged = self._stage(batches, self.step, pace)
+        while True:
+            started = time.monotonic()
+            state, history = self.replicas.train(state, staged)
+            upcoming, staged = self._stage(batches, self.step + count, pace)  # while they run
+            history = self.replicas.fetch(history)[:count]
+            # Hosts must make the same calls, so they share what they saw before they act on it.
+            stop, seconds = hosts.largest(max(signals, default=0), time.monotonic() - started)
+            pace = int(np.clip(SECONDS_A_CALL * count / seconds, 1, self.replicas.capacity))
+            writer.check()
+
+            *earlier, last = self._records(history, float(seconds))
+            self._log(earlier)
+            if stop or self._is_due(self.every.evaluate) or self._is_due(self.every.checkpoint):
+                variables, scores = self._save(state, last, writer, hurried=bool(stop))
+                if stop or self.step == self.plan.steps:
+                    return variables, scores, int(stop)
+            else:
+                self._log([last])
+            count = upcoming
+
+    def _stage(self, batches: Iterator[Batch], step: int, pace: int) -> tuple[int, Staged]:
+        """The batches of the call that starts at `step`. A call ends where a save is due."""
+        until_saves = (n - step % n for n in (self.every.evaluate, self.every.checkpoint))
+        count = min(pace, self.plan.steps - step, *until_saves)
+        return count, self.replicas.stage([self._noted(b) for b in islice(batches, count)])
+
+    def _records(self, history: np.ndarray, seconds: float) -> list[Record]:
+        """Account for the steps of one call."""
+        batch, records = self.plan.recipe.batch_size, []
+        rate = len(history) * batch / seconds
+        for metrics in history:
+            self.step += 1
+            self._check_finite(metrics)
+            records.append(
+                {"step": self.step}
+                | dict(zip(METRICS, metrics.tolist(), strict=True))
+                | {"epoch": round(self.step * batch / len(self.plan.dataset.train), 4)}
+                | {"images_per_second": round(rate, 2), "time": round(time.time(), 3)}
+            )
+        self.progress.update(self.step, history[:, 0].mean(), rate)
+        return records
+
+    def _save(
+        self, state: State, record: Record, writer: run.CheckpointWriter, hurried: bool
+    ) -> tuple[Tree, Scores | None]:
+        state = self.replicas.fetch(state)
+        evaluating = self._is_due(self.every.evaluate)
+        count = HURRIED_STATISTICS_BATCHES if hurried and not evaluating else STATISTICS_BATCHES
+        with closing(self._batches(0)) as batches:
+            variables = settled_variables(self.replicas, state, islice(batches, count))
+        self._check_finite((state, variables))
+
+        scores = self._evaluate(variables) if evaluating else None
+        if scores:
+            summary = scores.summary()
+            self._check_finite(summary)
+            record |= {f"held_out_{name}": value for name, value in summary.items()}
+            self.progress.say(
+                f"epoch {record['epoch']:.1f}, step {self.step}: "
+                f"held-out accuracy {summary['top1']:.2%}, loss {summary['loss']:.3f}"
+            )
+        self._log([record])
+        if self.journal:
+            self.journal.sync()  # first, so that no checkpoint is ahead of the metrics
+        writer.save(self.step, variables, _by_path(state), record.get("held_out_top1"))
+        return variables, scores
+
+    def _evaluate(self, variables: Tree) -> Scores:
+        plan, replicas, scores = self.plan, self.replicas, []
+        weights = replicas.replicate(self.learner.pack(variables))
+        batches = eval_batches(
+            plan.dataset.held_out,
+            plan.preprocessing,
+            plan.recipe.batch_size // plan.recipe.accumulate,
+            **self._share,
+        )
+        for batch in map(self._noted, batches):
+            indices = np.where(batch.mask, batch.indices, PADDING).astype(np.int32)
+            scores.append(replicas.fetch(replicas.evaluate(weights, *batch[:2], indices)))
+        return without_padding(scores)
+
+    def _first_state(self) -> State:
+        plan, learner = self.plan, self.learner
+        if not self.step:
+            return learner.first_state(first_variables(plan, learner), plan.recipe.seed)
+        self.progress.say(f"Resuming from step {self.step}.")
+        saved = run.read_checkpoint(self.folder, self.step, "state")
+        blank = learner.first_state(jax.tree.map(_zeros, learner.shapes), plan.recipe.seed)
+        return jax.tree.unflatten(jax.tree.structure(blank), [saved[p] for p in _by_path(blank)])
+
+    def _batches(self, first_step: int) -> Any:
+        plan, recipe = self.plan, self.plan.recipe
+        return train_batches(
+            plan.dataset.train,
+            plan.preprocessing,
+            recipe.augmentation,
+            recipe.batch_size,
+            recipe.seed,
+            first_step,
+            **self._share,
+        )
+
+    def _noted(self, batch: Batch) -> Batch:
+        """Name each bad file once. Every host does, since only it has read its share."""
+        for message in sorted(set(batch.unreadable) - self.unreadable):
+            self.unreadable.add(message)
+            print(f"Left out {printable(message)}", file=sys.stderr)
+        return batch
+
+    def _log(self, records: list[Record]) -> None:
+        for record in records:
+            if self.journal and (record["step"] % self.every.log == 0 or "held_out_top1" in record):
+                self.journal.add(record)
+
+    def _is_due(self, interval: int) -> bool:
+        return self.step % interval == 0 or self.step == self.plan.steps
+
+    def _check_finite(self, values: Any) -> None:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(values)):
+            raise UserError(
+                f"Training diverged: the loss or the weights are NaN or infinite at step "
+                f"{self.step}. Earlier checkpoints in {self.folder} are intact. "
+                "Start a new run with a lower --learning-rate, or with --clip."
+            )
+
+
+def evaluation_interval(plan: Plan) -> int:
+    """The fewest whole epochs that make 200 steps, so that evaluating stays a small cost."""
+    epoch = len(plan.dataset.train) / plan.recipe.batch_size
+    return math.ceil(math.ceil(200 / epoch) * epoch)
+
+
+def _by_path(state: State) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def _zeros(shape: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.zeros(shape.shape, shape.dtype)

@@ -1,0 +1,50 @@
+"""A run's progress on standard error: a bar in a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    def __init__(self, steps: int, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False)
+        self._bar = progress.Progress(
+            progress.BarColumn(16),
+            progress.TextColumn("{task.description}"),
+            console=self._console,
+            transient=True,
+        )
+        self._steps = steps
+        self._task = self._bar.add_task("compiling", total=None)
+        self._first: tuple[int, float] | None = None
+        self._next_line = 0.0
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._bar if self._console.is_terminal else nullcontext():
+            yield
+
+    def say(self, message: str) -> None:
+        self._console.print(message, highlight=False, soft_wrap=True)
+
+    def update(self, step: int, loss: float, images_per_second: float) -> None:
+        now = time.monotonic()
+        if self._first is None:  # The first call's time is mostly compilation.
+            self._first = step, now
+            return
+        first_step, first_time = self._first
+        left = (now - first_time) / (step - first_step) * (self._steps - step)
+        status = (
+            f"step {step}/{self._steps}  loss {loss:.3f}  {images_per_second:,.0f} images/s  "
+            f"{timedelta(seconds=round(left))} left"
+        )
+        self._bar.update(self._task, description=status, completed=step, total=self._steps)
+        if not self._console.is_terminal and now >= self._next_line:
+            self.say(status)
+            self._next_line = now + SECONDS_BETWEEN_LINES

@@ -1,0 +1,91 @@
+"""A network that compiles in a moment, and has every layer that makes training subtle.
+
+`python -m tests.training.toys ARGUMENTS` is the command line, with `toy` among its models.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from flax_inception import cli, layers, models
+from flax_inception.data.preprocessing import Preprocessing
+from flax_inception.training.recipes import Recipe
+from flax_inception.training.replicas import Replicas
+from flax_inception.training.step import Learner
+
+GREY = Preprocessing(8, crop_fraction=1.0, mean=(0.5,), std=(0.5,))
+
+
+class Side(layers.Auxiliary):
+    classes: int
+
+    def layers(self):
+        yield layers.Dropout(0.3)
+        yield layers.Dense(self.classes, name="fc")
+
+
+class Toy(layers.Network):
+    num_classes: int = 10
+    dropout: float = 0.1
+    aux_heads: bool = False
+
+    def layers(self):
+        yield layers.Conv(8, 3, norm=layers.BatchNorm(), name="conv1")
+        yield layers.MaxPool(2, 2, name="pool")
+        if self.aux_heads:
+            yield Side(self.num_classes, name="aux")
+        yield layers.Conv(16, 1, norm=layers.BatchNorm(), name="conv2")
+        yield layers.Dropout(self.dropout)
+
+
+def random_batches(count, size=8):
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (count, size, *GREY.shape), np.uint8)
+    return list(zip(images, random.integers(0, 10, (count, size), np.int32), strict=True))
+
+
+def started(module, devices, **settings):
+    """Replicas of `module` under a short recipe, and their first state on the host."""
+    recipe = Recipe(batch_size=8, steps=8, optimiser="sgd", learning_rate=0.05).override(**settings)
+    learner = Learner(module, recipe, GREY, examples=64)
+    return Replicas(learner, devices), learner.first_state(learner.initialise(0), recipe.seed)
+
+
+def trained(replicas, state, batches):
+    """The state after the batches, and each step's loss."""
+    state, metrics = replicas.train(replicas.replicate(state), replicas.stage(batches))
+    return replicas.fetch(state), replicas.fetch(metrics)[: len(batches), 0]
+
+
+def metrics_of(folder, key="loss"):
+    lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
+    return [(record["step"], record[key]) for record in map(json.loads, lines) if key in record]
+
+
+def launch(*arguments):
+    command = [sys.executable, "-m", "tests.training.toys", "train", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes)
+
+
+def wait_until(condition, *processes):
+    deadline = time.monotonic() + 600
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def has_logged(folder, steps):
+    file = Path(folder) / "metrics.jsonl"
+    return file.exists() and file.read_bytes().count(b"\n") >= steps
+
+
+if __name__ == "__main__":
+    models.ARCHITECTURES["toy"] = Toy
+    cli.main()
