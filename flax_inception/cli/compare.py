@@ -1,2 +1,37 @@
-def compare() -> None:
-    raise NotImplementedError
+"""`flax-inception compare`."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from .bulk import ModelName
+
+
+def compare(
+    model: ModelName,
+    images: Annotated[
+        list[str] | None,
+        Argument(metavar="[IMAGE_OR_FOLDER...]", help="The input. [default: seeded noise]"),
+    ] = None,
+    precision: Annotated[
+        Literal["float32", "float64"], Option(help="The type that both frameworks compute in.")
+    ] = "float32",
+    tolerance: Annotated[
+        float | None,
+        Option(help="The largest relative error that agrees. [default: 1e-4; 1e-9 in float64]"),
+    ] = None,
+) -> None:
+    """Run a model here and in PyTorch, layer by layer. The exit status is 1 if they differ."""
+    from .. import runtime
+
+    runtime.setup()
+
+    from ..inference import compare as comparing
+    from ..inference.load import load
+
+    comparison = comparing.compare(
+        load(model), images=images or None, precision=precision, tolerance=tolerance
+    )
+    print(comparison)
+    if not comparison.agrees:
+        raise Exit(1)

@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..weights.file import read_file
 from ..weights.pretrained import TAGS, read_tag
 from ..weights.pytorch import state_dict_in
+from ..weights.run import DESCRIPTION, is_run, read_run
 from ..weights.state_dict import from_state_dict
 from ..weights.stored import StoredModel
 from ..weights.twins import from_module, to_twin
@@ -64,10 +65,13 @@ def _read(source: str | os.PathLike[str]) -> StoredModel:
     path = Path(source).expanduser()
     if path.is_file():
         return read_file(path)
+    if is_run(source):
+        return read_run(source)
     if path.is_dir():
-        from ..weights.run import read_run  # Orbax is slow to import
-
-        return read_run(path)
+        raise UserError(
+            f"{path} is a folder, but not a training run: it has no {DESCRIPTION}. "
+            "Name a run folder, or a weights file."
+        )
     nearest = difflib.get_close_matches(str(source), TAGS, n=1)
     raise UserError(
         f"There is no file, run folder or pretrained tag named {str(source)!r}. "

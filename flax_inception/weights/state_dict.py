@@ -53,7 +53,7 @@ def filled(stored: StoredModel, state: StateDict) -> StoredModel:
     variables = {
         # Half precision widens exactly. Doubles stay, so that no digit is lost on the way back.
         slot.path: slot.from_torch(state[key]).astype(
-            np.float64 if state[key].dtype == np.float64 else np.float32, order="C"
+            np.float64 if state[key].dtype == np.float64 else np.float32
         )
         for key, slot in layout.items()
     }

@@ -54,9 +54,7 @@ def from_module(module: Any) -> StoredModel:
         timm_preprocessing(settings[0]) if settings else None,
         transform_input=any(getattr(layer, "transform_input", False) for layer in layers),
     )
-    rates = [layer.p for layer in layers if type(layer).__name__ == "Dropout"]
-    if rates and stored.architecture != "lenet":  # the last rate is the classifier's
-        stored = replace(stored, options=stored.options | {"dropout": rates[-1]})
+    stored = replace(stored, options=stored.options | _dropout_options(module))
     if has_twin(stored):
         _check_computes_as_twin(module, stored)
     return stored
@@ -69,6 +67,15 @@ def evaluation_copy(module: Any, dtype: Any) -> Any:
     while isinstance(module, wrappers) or hasattr(module, "_orig_mod"):
         module = next(module.children())
     return copy.deepcopy(module).to("cpu", dtype).eval()
+
+
+def _dropout_options(module: Any) -> dict[str, float]:
+    """The rates of the classifier's dropout and, in GoogLeNet, of the auxiliary heads'."""
+    return {
+        "aux_dropout" if name.endswith(("aux1.dropout", "aux2.dropout")) else "dropout": layer.p
+        for name, layer in module.named_modules()
+        if type(layer).__name__ == "Dropout"
+    }
 
 
 def _check_computes_as_twin(module: Any, stored: StoredModel) -> None:

@@ -1,0 +1,137 @@
+"""`compare` finds planted faults, and says so through its exit status."""
+
+from dataclasses import replace
+
+import flax.linen as linen
+import numpy as np
+import pytest
+from PIL import Image
+
+import flax_inception as fi
+from flax_inception import cli
+from flax_inception.inference import compare as comparing
+from flax_inception.inference.compare import compare
+from flax_inception.inference.load import from_torch
+from tests.parity.twins import CLASSES, nn, random_twin, torch
+
+IMAGES = np.random.default_rng(0).normal(size=(2, 45, 67, 3))
+
+
+@pytest.fixture(scope="module")
+def googlenet():
+    return from_torch(random_twin("googlenet_torchvision"))
+
+
+@pytest.fixture(scope="module")
+def lenet():
+    return from_torch(random_twin("lenet"))
+
+
+def wrong_epsilon(unit):
+    unit.bn.eps = 1e-5
+
+
+def wrong_padding(unit):
+    unit.conv.padding_mode = "replicate"
+
+
+def more_padding(unit):  # PyTorch then fails to join the branches
+    unit.conv.padding = (2, 2)
+
+
+def no_padding(unit):  # PyTorch then fails in this very layer
+    unit.conv.padding = (0, 0)
+
+
+def wrong_weight(unit):
+    unit.conv.weight.data[:, 0, 1, 1] *= -1
+
+
+def not_a_number(unit):
+    unit.bn.bias.data[0] = torch.nan
+
+
+@pytest.mark.parametrize(
+    "plant", [wrong_epsilon, wrong_padding, more_padding, no_padding, wrong_weight, not_a_number]
+)
+def test_a_planted_fault_is_found_in_its_layer(plant, googlenet):
+    twin = random_twin("googlenet_torchvision")
+    plant(twin.inception4b.branch2[1])
+    comparison = compare(googlenet, twin, IMAGES)
+    assert not comparison
+    assert comparison.first_divergence.name == "inception4b.branch2.1"
+    assert "first layer that diverges is inception4b.branch2.1" in str(comparison)
+
+
+def test_the_errors_are_the_largest_over_all_images(lenet):
+    twin = random_twin("lenet")
+    twin.fc3.weight.data[2] *= 3
+    images = np.random.default_rng(0).normal(size=(5, 32, 32, 1)).astype(np.float32)
+    images[-1] *= 2
+    with torch.no_grad():
+        batch = torch.tensor(images).permute(0, 3, 1, 2)
+        difference = (twin(batch) - random_twin("lenet")(batch)).abs().max().item()
+    first = compare(lenet, twin, images).first_divergence
+    assert (first.name, first.absolute) == ("fc3", pytest.approx(difference, rel=1e-4))
+    assert compare(lenet, twin, images, tolerance=first.relative)
+
+
+def test_a_wrapped_module_in_another_layout_is_matched_and_left_alone():
+    twin = nn.DataParallel(random_twin("lenet/stacked")).train()
+    comparison = compare(from_torch(twin), twin, precision="float64")
+    assert comparison.agrees
+    assert " ".join(row.name for row in comparison.layers) == "conv1 conv2 fc1 fc2 fc3 logits"
+    assert twin.training and next(twin.parameters()).dtype == torch.float32
+
+
+def test_a_users_own_pair_is_compared_by_its_logits(lenet):
+    class Linear(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(CLASSES, name="fc")(x.reshape(len(x), -1))
+
+    twin = random_twin(lambda: nn.Sequential(nn.Flatten(), nn.Linear(1024, CLASSES)))
+    fc = {"kernel": twin[1].weight.data.numpy().T.copy(), "bias": twin[1].bias.data.numpy().copy()}
+    model = replace(lenet, module=Linear(), variables={"params": {"fc": fc}})
+    assert compare(model, twin)
+    twin[1].bias.data += 0.01
+    assert compare(model, twin).first_divergence.name == "logits"
+    with pytest.raises(fi.UserError, match="no twin in PyTorch"):
+        compare(model)
+
+
+def test_every_product_is_asked_for_at_full_precision(lenet, monkeypatch):
+    outputs, programs = comparing._outputs, []
+
+    def spy(*arguments):
+        programs.append(outputs.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text())
+        return outputs(*arguments)
+
+    monkeypatch.setattr(comparing, "_outputs", spy)
+    assert "asked for full float32 precision" in str(compare(lenet))
+    lines = programs[0].splitlines()
+    products = [line for line in lines if ".dot_general" in line or ".convolution" in line]
+    assert len(products) >= 5 and all("HIGHEST" in line for line in products)
+
+
+def test_the_command_tells_by_its_exit_status(lenet, tmp_path, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            cli.main(["compare", str(tmp_path / "model.pth"), *map(str, arguments)])
+        return exit.value.code, capsys.readouterr().out
+
+    state = random_twin("lenet").state_dict()
+    torch.save(state, tmp_path / "model.pth")
+    for index in range(3):
+        Image.effect_mandelbrot((40, 50), (-2, -1, 1, 1), 10 + index).save(
+            tmp_path / f"{index}.png"
+        )
+    for arguments in ([], [tmp_path], [tmp_path / "0.png", "--precision", "float64"]):
+        status, table = run(*arguments)
+        assert status == 0 and "All 8 layers agree" in table
+    assert "missing.png" in run(tmp_path / "missing.png")[0]
+
+    state["fc2.bias"][0] = torch.nan
+    torch.save(state, tmp_path / "model.pth")
+    status, table = run()
+    assert status == 1 and "first layer that diverges is fc2" in table

@@ -1,0 +1,42 @@
+import stat
+
+import pytest
+
+from flax_inception.errors import UserError
+from flax_inception.weights.atomic import replacing
+
+
+def test_a_failure_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
+    path = tmp_path / "out.txt"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_new_file_appears_whole_with_the_usual_permissions(tmp_path):
+    path, usual = tmp_path / "new" / "out.png", tmp_path / "usual"
+    usual.touch()
+    with replacing(str(path)) as draft:
+        draft.write_text("new")
+        draft.chmod(0o600)  # as writers that go through a temporary file leave it
+        assert draft.suffix == ".png" and not path.exists()
+    assert path.read_text() == "new"
+    assert path.stat().st_mode == usual.stat().st_mode
+
+
+def test_a_link_stays_a_link_and_a_private_file_stays_private(tmp_path):
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(0o600)
+    link.symlink_to(target)
+    with replacing(link) as draft:
+        draft.write_text("new")
+    assert link.is_symlink() and target.read_text() == "new"
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
+
+
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(UserError, match="is a folder"), replacing(tmp_path):
+        pass
