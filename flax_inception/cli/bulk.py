@@ -77,6 +77,8 @@ def watching(title: str) -> Iterator[Callable[[int, int, Sequence[str]], None]]:
         left_out += len(unreadable)
         for message in unreadable:
             print(f"Cannot read {printable(message)}", file=sys.stderr)
+        if left_out == total:  # an error, so that no empty file replaces earlier results
+            raise UserError("None of the images could be read.")
         progress.update(task, completed=done, total=total)
         if progress.disable and time.monotonic() > logged + LOG_EVERY:
             logged = time.monotonic()

@@ -26,6 +26,7 @@ DRAWS = np.dtype(
         ("erase", float, 5),
     ]
 )
+Box = tuple[float, float, float, float]  # left, top, right, bottom
 LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -69,15 +70,15 @@ class Augmentation:
 
         if self.crops_at_random:
             image = decode(picture, shrink)
-            image = image.resize((size, size), preprocessing.filter, self.box(*image.size, draws))
+            image = _resize(image, self.box(*image.size, draws), preprocessing)
         else:
             image = decode(preprocessing.crop(picture))
         if self.photometric:
             image = _recolour(image, *1 + self.photometric * (2 * draws["colour"] - 1))
         return preprocessing.pixels(image)
 
-    def box(self, width: int, height: int, draws: np.void) -> tuple[float, float, float, float]:
-        """The random crop's left, top, right and bottom. If no try fits, it is the largest."""
+    def box(self, width: int, height: int, draws: np.void) -> Box:
+        """The random crop. If no try fits, it is the largest that does."""
         for area, aspect in draws["tries"].tolist():
             area = width * height * (self.min_area + area * (1 - self.min_area))
             aspect = self.max_aspect ** (2 * aspect - 1)
@@ -106,12 +107,21 @@ class Augmentation:
 PAPER = Augmentation(min_area=0.08, max_aspect=4 / 3, flip=True, photometric=0.4)
 
 
+def _resize(image: Image.Image, box: Box, preprocessing: Preprocessing) -> Image.Image:
+    """Most crops shrink by less than half. There, the mean of four samples is an area filter at
+    half the cost of Pillow's filters."""
+    size, sides = preprocessing.size, (box[2] - box[0], box[3] - box[1])
+    if size <= min(sides) and max(sides) <= 2.5 * size:
+        return image.resize((2 * size, 2 * size), Image.Resampling.NEAREST, box).reduce(2)
+    return image.resize((size, size), preprocessing.filter, box)
+
+
 def _recolour(
     image: Image.Image, brightness: float, contrast: float, saturation: float
 ) -> Image.Image:
     """All three changes are affine in RGB, so they are one matrix and one pass."""
     image = image if image.mode == "RGB" else image.convert("RGB")
-    grey = LUMA @ np.array(image.reduce(image.size).getpixel((0, 0)))
+    grey = LUMA @ np.asarray(image.resize((16, 16), Image.Resampling.NEAREST)).mean((0, 1))
     mix = contrast * (saturation * np.eye(3) + (1 - saturation) * LUMA)
     matrix = brightness * np.column_stack([mix, np.full(3, (1 - contrast) * grey)])
     return image.convert("RGB", tuple(matrix.ravel().tolist()))

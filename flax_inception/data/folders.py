@@ -23,7 +23,8 @@ HELD_OUT = ("val", "valid", "validation", "test", "testing")  # in order of pref
 def image_files(folder: str | os.PathLike, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Every image in the folder and below it, in sorted order. Links are followed."""
     real = os.path.realpath(folder)
-    if real in above:  # a link back up would never end
+    above = above or tuple(map(str, (Path(folder).parent / "_").resolve().parents))
+    if real in above and Path(folder).is_symlink():  # a link back up would never end
         return
     for entry in _entries(folder):
         if entry.is_dir():
@@ -75,11 +76,10 @@ def _entries(folder: str | os.PathLike) -> list[os.DirEntry]:
 
 def _image_folders(folder: Path) -> dict[str, Path]:
     """By name, with accents composed: macOS and Linux spell them differently."""
-    above = (os.path.realpath(folder),)
     return {
         unicodedata.normalize("NFC", entry.name): Path(entry.path)
         for entry in _entries(folder)
-        if entry.is_dir() and any(image_files(entry.path, above))
+        if entry.is_dir() and any(image_files(entry.path))
     }
 
 

@@ -55,6 +55,7 @@ def decode(picture: Picture, shrink: Shrink | None = None) -> Image.Image:
         with Image.open(file, formats=FORMATS) as image:
             if shrink and isinstance(image, JpegImageFile):
                 _draft(image, shrink)
+            image.decodermaxblock = 1 << 22  # libjpeg is quicker with a whole file at hand
             image.load()
             return _eight_bit(_upright(image))
     except UnidentifiedImageError:

@@ -1,6 +1,9 @@
 """Data sets of TensorFlow Datasets, read from `array_record` files without TensorFlow."""
 
+import os
 import re
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from ..errors import UserError
@@ -39,10 +42,11 @@ def read_tfds(name: str) -> Dataset:
 
     # The one switch for its unasked look-ups of metadata and of prepared copies.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    folder = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
     try:
-        builder = tfds.core.read_only_builder.builder_from_files(name)
+        builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=folder)
     except tfds.core.DatasetNotFoundError:
-        builder = _prepare(name)
+        builder = _prepare(name, folder)
 
     info = builder.info
     if not info.available_file_formats() & tfds.core.FileFormat.with_random_access():
@@ -51,10 +55,12 @@ def read_tfds(name: str) -> Dataset:
             "in any order. Set TFDS_DATA_DIR to another folder, to prepare it as array_record."
         )
     image, label = _keys(builder)
-    names = [split for split in ("train", *HELD_OUT) if split in info.splits] or [*info.splits][:1]
-    train, *others = (Records(builder, split, image, label) for split in names)
+    splits = (Records(builder, s, image, label) for s in ("train", *HELD_OUT) if s in info.splits)
     # A competition's test split has -1 for every label.
-    held_out = next((split for split in others if len(split) and split[0][1] >= 0), None)
+    labelled = [split for split in splits if len(split) and split[0][1] >= 0]
+    if not labelled:
+        raise UserError(f"tfds:{name} has no labelled train, validation or test split.")
+    train, held_out = labelled[0], labelled[1] if labelled[1:] else None
     identity = f"{info.full_name} {len(train)}".encode()
     return Dataset.of(info.features[label].names, train, held_out, identity)
 
@@ -72,18 +78,18 @@ def _keys(builder: Any) -> tuple[str, str]:
     raise UserError(f"tfds:{builder.name} does not hold one image and one class label an example.")
 
 
-def _prepare(name: str) -> Any:
+def _prepare(name: str, folder: str) -> Any:
     import tensorflow_datasets as tfds
 
     try:
-        builder = tfds.builder(name, file_format="array_record", try_gcs=False)
+        builder = tfds.builder(name, data_dir=folder, file_format="array_record", try_gcs=False)
         _keys(builder)  # before a download of the wrong kind of data
         config = tfds.download.DownloadConfig(try_download_gcs=False)
-        builder.download_and_prepare(download_config=config)
+        with redirect_stdout(sys.stderr):  # its notices are progress, not results
+            builder.download_and_prepare(download_config=config)
     except tfds.core.DatasetNotFoundError:
         raise UserError(
-            f"TFDS knows no data set '{name}', and none is prepared in "
-            f"{tfds.core.utils.file_utils.get_default_data_dir()} (TFDS_DATA_DIR)."
+            f"TFDS knows no data set '{name}', and none is prepared in {folder} (TFDS_DATA_DIR)."
         ) from None
     except UserError:
         raise

@@ -141,7 +141,7 @@ class Model(Classifier):
         source = as_source([] if calibration is None else calibration)
         # Spread out, because a folder lists its classes one after another.
         rows = np.linspace(0, len(source) - 1, min(len(source), CALIBRATION_IMAGES), dtype=int)
-        return self._batch(Subset(source, rows), bulk.warn)
+        return self.preprocess(Subset(source, rows))
 
     def _function(self, output: str, precision: Precision, calibration: Images | None) -> Callable:
         if precision not in get_args(Precision):

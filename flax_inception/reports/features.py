@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError
 from ..weights.atomic import replacing
 from .text import csv_rows
 
@@ -16,7 +15,7 @@ Rows = Iterable[tuple[str, np.ndarray]]
 
 
 def write_features(path: Path, rows: Rows) -> int:
-    """Write the rows as they come, and count them. With none, an earlier file is left alone."""
+    """Write one or more rows as they come, and count them."""
     return (_write_csv if path.suffix.lower() == ".csv" else _write_npz)(path, rows)
 
 
@@ -27,7 +26,6 @@ def _write_csv(path: Path, rows: Rows) -> int:
             if count == 1:
                 write(["path", *(f"feature_{number}" for number in range(len(features)))])
             write([name, *features])
-        _refuse_none(count)
     return count
 
 
@@ -38,7 +36,6 @@ def _write_npz(path: Path, rows: Rows) -> int:
         for name, features in rows:
             names.append(name)
             waiting.write(features.astype("<f4").tobytes())
-        _refuse_none(len(names))
         with draft.open("wb") as file:
             np.savez(file, version=VERSION, paths=names)
         header = {"descr": "<f4", "fortran_order": False, "shape": (len(names), len(features))}
@@ -50,8 +47,3 @@ def _write_npz(path: Path, rows: Rows) -> int:
             waiting.seek(0)
             shutil.copyfileobj(waiting, member)
     return len(names)
-
-
-def _refuse_none(count: int) -> None:
-    if not count:
-        raise UserError("None of the images could be read, so nothing was written.")

@@ -1,0 +1,93 @@
+"""JPEG files to augmented batches: our loader against torchvision's DataLoader, on the same cores.
+
+    python benchmarks/loading.py FOLDER
+
+FOLDER has a folder of JPEG files for each class. Both sides make uint8 batches of 224-pixel random
+crops, flipped and changed in brightness, contrast and saturation. torchvision is timed on Pillow
+and on its own tensor decoder, with a worker a core, and the faster one counts.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from itertools import islice
+
+from flax_inception.runtime import cores
+
+SIZE, BATCH = 224, 16
+WARM_UP, BATCHES = 8, 100
+LOADERS = ("ours", "torchvision-pillow", "torchvision-tensor")
+
+
+def ours(folder, photometric):
+    from flax_inception.data.augmentation import PAPER
+    from flax_inception.data.batches import train_batches
+    from flax_inception.data.datasets import open_dataset
+    from flax_inception.data.preprocessing import Preprocessing
+
+    data, augmentation = open_dataset(folder), replace(PAPER, photometric=photometric)
+    return train_batches(data.train, Preprocessing(SIZE), augmentation, BATCH, seed=0)
+
+
+def torchvision(folder, photometric, tensors):
+    import torch
+    from torchvision.datasets import ImageFolder
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    from flax_inception.data.datasets import open_dataset
+
+    steps = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
+    steps += [v2.ColorJitter(*[photometric] * 3)] if photometric else []
+    if tensors:
+        data = ImageFolder(folder, v2.Compose(steps), loader=lambda p: decode_image(p, "RGB"))
+    else:
+        data = ImageFolder(folder, v2.Compose([*steps, v2.PILToTensor()]))
+    train = open_dataset(folder).train
+    data.samples = [train[index] for index in range(len(train))]  # the same files as ours
+    order = torch.utils.data.RandomSampler(data, num_samples=2 * BATCH * (WARM_UP + BATCHES))
+    options = {"num_workers": cores(), "multiprocessing_context": "fork"}
+    return iter(torch.utils.data.DataLoader(data, BATCH, sampler=order, **options))
+
+
+def rate(loader, folder, photometric):
+    """One loader's images a second, in this process."""
+    if loader == "ours":
+        batches = ours(folder, photometric)
+    else:
+        batches = torchvision(folder, photometric, tensors=loader.endswith("tensor"))
+    for _ in islice(batches, WARM_UP):
+        pass
+    start = time.perf_counter()
+    for _ in islice(batches, BATCHES):
+        pass
+    return BATCH * BATCHES / (time.perf_counter() - start)
+
+
+def rates(folder, rounds=3, photometric=0.4):
+    """Images a second, ours and torchvision's best: medians of processes that take turns."""
+    found = {loader: [] for loader in LOADERS}
+    for loader in LOADERS * rounds:
+        options = ["--only", loader, "--photometric", str(photometric)]
+        printed = subprocess.check_output([sys.executable, __file__, str(folder), *options])
+        found[loader].append(float(printed))
+    for loader, values in found.items():
+        print(f"{loader}: {', '.join(f'{v:.0f}' for v in values)} images/s", file=sys.stderr)
+    own, *peers = map(statistics.median, found.values())
+    return own, max(peers)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder")
+    parser.add_argument("--photometric", type=float, default=0.4, help="0: crop and flip only")
+    parser.add_argument("--only", choices=LOADERS, help="print this loader's rate alone")
+    arguments = parser.parse_args()
+    if arguments.only:
+        print(rate(arguments.only, arguments.folder, arguments.photometric))
+    else:
+        own, peer = rates(arguments.folder, photometric=arguments.photometric)
+        print(f"ours {own:.0f} images/s, torchvision {peer:.0f}: {own / peer:.2f}x")

@@ -1,0 +1,167 @@
+import gzip
+import shutil
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flax_inception.data.datasets import open_dataset
+from flax_inception.errors import UserError
+from tests.data.pictures import fill, numbered, photo
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+def contents(source, root):
+    return {
+        Path(source.name(i)).relative_to(root).as_posix(): source[i][1] for i in range(len(source))
+    }
+
+
+def test_digits_are_uci_with_a_fixed_fifth_held_out():
+    digits = open_dataset("digits")
+    assert (len(digits.train), len(digits.held_out)) == (1438, 359)
+    assert (digits.image_size, digits.channels, digits.whole) == (8, 1, None)
+    assert not set(digits.train.rows) & set(digits.held_out.rows)
+    assert digits.held_out.rows[:5].tolist() == [
+        4,
+        5,
+        6,
+        9,
+        14,
+    ]  # published accuracies depend on this split
+    counts = np.bincount(np.r_[digits.train.strata(), digits.held_out.strata()])
+    assert counts.tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
+    assert np.max(digits.train.picture(1)) == 255
+
+
+def test_tuning_holds_out_part_of_the_training_split():
+    digits = open_dataset("digits")
+    tuning = digits.for_tuning(0.1)
+    parts = [[s.name(i) for i in range(len(s))] for s in (tuning.train, tuning.held_out)]
+    assert sorted(parts[0] + parts[1]) == sorted(map(digits.train.name, range(1438)))
+    assert len(parts[1]) == pytest.approx(144, abs=5) and tuning.fingerprint != digits.fingerprint
+
+
+def test_a_folder_gets_a_fifth_of_each_class_held_out_wherever_it_lies(tmp_path):
+    sizes = {"cat": 20, "dog": 2, "owl": 1}
+    fill(tmp_path / "a", [f"{name}/{i}.png" for name in sizes for i in range(sizes[name])])
+    shutil.copytree(tmp_path / "a", tmp_path / "moved")
+    data, moved = open_dataset(tmp_path / "a"), open_dataset(f"{tmp_path}/moved/")
+    assert data.classes == ("cat", "dog", "owl") and (data.image_size, data.channels) == (None, 3)
+    assert np.bincount(data.train.strata()).tolist() == [16, 1, 1] and len(data.whole) == 23
+    assert contents(data.held_out, tmp_path / "a") == contents(moved.held_out, tmp_path / "moved")
+    assert data.fingerprint == moved.fingerprint
+    fill(tmp_path / "moved", ["cat/new.png"])
+    assert open_dataset(tmp_path / "moved").fingerprint != data.fingerprint
+
+
+@pytest.mark.parametrize("val", ["val", "Test", "validation"])
+def test_a_split_that_lacks_a_class_keeps_the_labels(tmp_path, val):
+    fill(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "train/c/1.jpg", f"{val}/c/2.jpg"])
+    data = open_dataset(tmp_path)
+    assert contents(data.held_out, tmp_path) == {f"{val}/c/2.jpg": 2}
+    assert len(data.train) == 3 and data.whole is None
+
+
+def test_val_is_preferred_to_test(tmp_path):
+    fill(tmp_path, ["train/a/1.jpg", "test/unlabelled.jpg", "val/a/2.jpg"])
+    assert contents(open_dataset(tmp_path).held_out, tmp_path) == {"val/a/2.jpg": 0}
+
+
+def test_an_unknown_class_in_the_split_is_an_error(tmp_path):
+    fill(tmp_path, ["train/cat/1.jpg", "val/cats/1.jpg"])
+    with pytest.raises(UserError, match="lacks: cats"):
+        open_dataset(tmp_path)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    fill(tmp_path, ["bus/1.jpg", "train/1.jpg", "train/steam/2.jpg"])
+    assert open_dataset(tmp_path).classes == ("bus", "train")
+
+
+def test_litter_is_neither_image_nor_class(tmp_path):
+    litter = ["cat/._1.JPG", "cat/.DS_Store", "cat/Thumbs.db", "cat/notes.txt", "docs/a.txt"]
+    litter += ["__MACOSX/cat/1.jpg", ".ipynb_checkpoints/1.jpg", "cat/.ipynb_checkpoints/1.jpg"]
+    fill(tmp_path, [*litter, "cat/1.JPG", "cat/2021/2.webp", "dog [é] <b>/3.tiff"])
+    expected = {"cat/1.JPG": 0, "cat/2021/2.webp": 0, "dog [é] <b>/3.tiff": 1}
+    assert contents(open_dataset(tmp_path).whole, tmp_path) == expected
+
+
+def test_accents_match_however_they_are_spelled(tmp_path):
+    fill(tmp_path, ["train/café/1.jpg", unicodedata.normalize("NFD", "val/café/1.jpg")])
+    assert open_dataset(tmp_path).classes == ("café",)
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    fill(tmp_path, ["data/cat/1.jpg", "data/owl/3.jpg", "elsewhere/2.jpg"])
+    (tmp_path / "data/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/cat/up").symlink_to(tmp_path / "data")
+    found = contents(open_dataset(tmp_path / "data").whole, tmp_path / "data")
+    assert found == {"cat/1.jpg": 0, "dog/2.jpg": 1, "owl/3.jpg": 2}
+
+
+def test_a_folder_of_small_grey_images_says_so(tmp_path):
+    for path in fill(tmp_path, ["a/1.png", "b/1.png"]):
+        photo(28, 28).convert("L").save(path)
+    data = open_dataset(tmp_path)
+    assert (data.image_size, data.channels) == (28, 1)
+
+
+@pytest.mark.parametrize("names", [[], ["1.jpg"], ["train/1.jpg", "test/2.jpg"]])
+def test_a_folder_without_classes_is_explained(tmp_path, names):
+    fill(tmp_path, names)
+    with pytest.raises(UserError, match="no class folders"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mnist", ""])
+def test_a_wrong_name_lists_the_choices(name):
+    with pytest.raises(UserError, match="digits, synthetic, tfds:NAME or a folder"):
+        open_dataset(name)
+
+
+def write_idx(folder, pattern, pack):
+    for split, count in (("train", 12), ("t10k", 5)):
+        arrays = {"images": numbered(count)[..., 0], "labels": np.arange(count, dtype="u1") % 3}
+        for kind, array in arrays.items():
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            path = folder / pattern.format(split, kind, array.ndim)
+            path.write_bytes(pack(header + array.tobytes()))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "pack"),
+    [
+        ("{}-{}-idx{}-ubyte.gz", gzip.compress),
+        ("{}-{}-idx{}-ubyte.gz", bytes),
+        ("{}-{}.idx{}-ubyte", bytes),
+        ("emnist-digits-{}-{}-idx{}-ubyte", bytes),
+    ],
+)
+def test_idx_files_read_however_they_were_saved(tmp_path, pattern, pack):
+    write_idx(tmp_path, pattern, pack)
+    data = open_dataset(tmp_path)
+    assert (len(data.train), len(data.held_out), data.classes) == (12, 5, ("0", "1", "2"))
+    np.testing.assert_array_equal(data.train[11][0], np.full((4, 4, 1), 11))
+    assert data.train[11][1] == 2 and (data.image_size, data.channels) == (4, 1)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_cut_or_missing_idx_file_is_named(tmp_path, pack):
+    write_idx(tmp_path, "{}-{}-idx{}-ubyte", pack)
+    path = tmp_path / "t10k-images-idx3-ubyte"
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(UserError, match="t10k-images-idx3-ubyte is no whole IDX file"):
+        open_dataset(tmp_path)
+    path.unlink()
+    with pytest.raises(UserError, match="t10k-labels-idx1-ubyte lacks its partner"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.skipif(not FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
+def test_fashion_mnist_gets_its_class_names():
+    data = open_dataset(FASHION)
+    assert (len(data.train), len(data.held_out), data.image_size) == (60_000, 10_000, 28)
+    assert data.classes[data.train[0][1]] == "Ankle boot"

@@ -1,0 +1,96 @@
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from flax_inception.data.crops import crops
+from flax_inception.data.preprocessing import Preprocessing
+from flax_inception.errors import UserError
+from tests.data.pictures import photo
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def noise(width, height):
+    rng = np.random.default_rng(width * height)
+    return Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        Preprocessing(299, 0.875, "bicubic"),
+        Preprocessing(299, 0.8975, "bicubic"),
+        Preprocessing(224, 0.875, "bilinear", **IMAGENET),
+    ],
+)
+def test_it_equals_timm_bit_for_bit(ours, tmp_path):
+    timm = pytest.importorskip("timm")
+    theirs = timm.data.create_transform(
+        ours.size,
+        crop_pct=ours.crop_fraction,
+        interpolation=ours.interpolation,
+        mean=ours.mean,
+        std=ours.std,
+    )
+    for size in [*np.random.default_rng(0).integers(50, 700, (12, 2)).tolist(), (2300, 1700)]:
+        noise(*size).save(path := tmp_path / "photo.jpg")
+        expected = theirs(Image.open(path)).permute(1, 2, 0).numpy()
+        np.testing.assert_array_equal(ours.normalise(ours.crop(path)), expected)
+
+
+def test_a_large_sideways_photo_is_decoded_smaller_to_nearly_the_same_crop(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo(2800, 2000).save(path := tmp_path / "large.jpg", exif=exif)
+    preprocessing = Preprocessing(224)
+    difference = preprocessing.crop(path).astype(int) - preprocessing.crop(Image.open(path))
+    assert 0 < np.abs(difference).max() <= 3
+
+
+def test_a_thin_strip_is_not_blown_up():
+    strip = np.zeros((1, 3_000_000), np.uint8)  # resized whole, it would take 200 GB
+    strip[:, 1_499_990:1_500_010] = 77
+    np.testing.assert_array_equal(Preprocessing(224).crop(strip), np.full((224, 224, 3), 77))
+
+
+def test_normalising_puts_blue_first_and_is_the_same_under_jit():
+    caffe = Preprocessing(2, mean=(104 / 255, 117 / 255, 128 / 255), std=(1 / 255,) * 3, bgr=True)
+    images = np.tile(np.uint8([10, 20, 30]), (1, 2, 2, 1))
+    for normalise in (caffe.normalise, jax.jit(caffe.normalise)):
+        assert normalise(images).dtype == np.float32
+        np.testing.assert_allclose(normalise(images)[0, 1, 1], [-74, -97, -118], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(61, 40), (40, 77), (36, 36)])
+def test_ten_crops_are_torchvisions(size):
+    transforms = pytest.importorskip("torchvision.transforms")
+    resized = transforms.Resize(36)(noise(*size))
+    five = [np.asarray(view) for view in transforms.FiveCrop(32)(resized)]
+    expected = five + [view[:, ::-1] for view in five]
+    np.testing.assert_array_equal(crops(noise(*size), Preprocessing(32), 10), expected)
+
+
+@pytest.mark.parametrize("portrait", [False, True])
+def test_144_crops_lie_where_the_paper_says(portrait):
+    # Red and green tell a pixel's place along the long and the short side of a 2:1 picture.
+    long, short = np.meshgrid(np.linspace(0, 255, 1024), np.linspace(0, 255, 512))
+    picture = np.stack([long, short, 0 * long], -1).round().astype(np.uint8)
+    views = crops(picture.swapaxes(0, 1) if portrait else picture, Preprocessing(224), 144)
+    np.testing.assert_array_equal(views[72:], views[:72, :, ::-1])
+
+    expected = []
+    for scale in (256, 288, 320, 352):
+        part = 224 / scale
+        corners = [(0, 0), (1, 0), (0, 1), (1, 1), (0.5, 0.5)]
+        corners = [corner[::-1] if portrait else corner for corner in corners]
+        boxes = [(x * (1 - part), y * (1 - part), part) for x, y in corners] + [(0, 0, 1)]
+        for square in (0, 0.5, 1):
+            expected += [((square + x) / 2, y, (square + x + s) / 2, y + s) for x, y, s in boxes]
+    found = np.concatenate([views[:72, 0, 0, :2], views[:72, -1, -1, :2]], axis=1) / 255
+    np.testing.assert_allclose(found, expected, atol=0.006)
+
+
+def test_another_number_of_crops_is_refused():
+    with pytest.raises(UserError, match="1, 10 or 144, not 5"):
+        crops(photo(), Preprocessing(32), 5)
