@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from etils import epath
@@ -36,14 +37,24 @@ class Description:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
 
     def with_variables(self, variables: dict[str, Any]) -> StoredModel:
-        return StoredModel(
-            self.architecture, self.options, variables, self.preprocessing, self.labels
-        )
+        parts = self.architecture, self.options, variables, self.preprocessing, self.labels
+        return StoredModel(*parts, trained_on=self.settings["data"])
+
+
+def is_local(path: str | os.PathLike[str]) -> bool:
+    return "://" not in os.fspath(path)
 
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
     """A local or `gs://` path in the absolute form that Orbax needs."""
-    return epath.Path(path).expanduser().resolve()
+    if is_local(path):
+        return epath.Path(path).expanduser().resolve()
+    if not (os.fspath(path).startswith("gs://") and find_spec("gcsfs")):
+        raise UserError(
+            f"Cannot open {path}. A run folder is local, or starts with gs:// and needs "
+            "pip install 'flax-inception[gcs]'."
+        )
+    return epath.Path(path)
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:

@@ -21,3 +21,4 @@ class StoredModel:
     labels: tuple[str, ...]
     wordnet_ids: tuple[str, ...] | None = None
     batches_tracked: dict[str, int] = field(default_factory=dict)
+    trained_on: str | None = None  # the fingerprint of the data that a run trained on
