@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from ..errors import UserError
+from ..reports.text import printable
 from . import compare, embed, evaluate, export, predict, summary, train
 
 app = typer.Typer(
@@ -32,4 +33,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="flax-inception")
     except (UserError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit("\n".join(map(printable, f"Error: {error}".split("\n"))))

@@ -1,33 +1,142 @@
 """A network, prepared once and compiled for every local device."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..layers import activations
+from ..layers.preparing import PREPARED, RANGES
+from ..ops import compiling_for
 
 Precision = Literal["float32", "bfloat16", "int8"]
+Variables = Mapping[str, Any]
+Images = np.ndarray | Array
+
+# One device's share of a call. A CPU is quickest while its activations stay in cache.
+CPU_PIXELS = 4 * 224 * 224
+ACCELERATOR_PIXELS = 256 * 299 * 299
+MOST_IMAGES = 256
+WEIGHTS_AN_IMAGE = 4_000_000  # more, and a CPU would wait for memory: it takes more images then
+SPLIT = PartitionSpec("batch")
 
 
 def compile_network(
     module: nn.Module,
-    variables: Mapping[str, Any],
+    variables: Variables,
     precision: Precision = "float32",
     calibration: np.ndarray | None = None,
     output: str = "logits",
-) -> Callable[[np.ndarray], jax.Array]:
+) -> "Compiled":
     """A function from any number of preprocessed images to the activation named `output`."""
-    dtype = jnp.float32 if precision == "float32" else jnp.bfloat16
+    network = Inference(module, precision, output, jax.default_backend())
     variables = jax.device_put(variables)
+    if precision == "int8":
+        assert calibration is not None
+        variables = {**variables, RANGES: network.ranges(variables, calibration)}
+    return Compiled(network, variables)
 
-    @jax.jit
-    def forward(variables: Any, images: jax.Array) -> jax.Array:
-        if output == "logits":
-            return module.apply(variables, images.astype(dtype))
-        return activations(module, variables, images.astype(dtype))[output].astype(jnp.float32)
 
-    return lambda images: forward(variables, images)
+class Inference:
+    """The pure functions of one network at one precision, for one platform."""
+
+    def __init__(self, module: nn.Module, precision: Precision, output: str, platform: str) -> None:
+        self.module, self.output, self.platform = module, output, platform
+        self.dtype = jnp.bfloat16 if precision == "bfloat16" else jnp.float32
+
+    def ranges(self, variables: Variables, images: np.ndarray) -> Any:
+        """The least and the greatest value that each image brings to each layer."""
+
+        @jax.jit
+        def measure(variables: Variables, image: Array) -> Any:
+            with self._tracing():
+                return self.module.apply(variables, image[None], mutable=RANGES)[1].get(RANGES, {})
+
+        each = jax.device_get([measure(variables, image) for image in images])
+        return jax.tree.map(lambda *ranges: np.concatenate(ranges, axis=1), *each)
+
+    def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
+        """The collection of folded kernels, in the forms that suit batches of `shape`."""
+        with self._tracing():  # no kernel depends on the images, so XLA drops the network itself
+            return self.module.apply(variables, jnp.zeros(shape, self.dtype), mutable=PREPARED)[1]
+
+    def forward(self, variables: Variables, images: Array) -> Array:
+        with self._tracing():
+            if self.output == "logits":
+                y = self.module.apply(variables, images.astype(self.dtype))
+            else:
+                y = activations(self.module, variables, images.astype(self.dtype))[self.output]
+        return y.astype(jnp.float32)
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        # Unless it is asked not to, a GPU or TPU rounds float32 products.
+        exact = "highest" if self.dtype == jnp.float32 else None
+        with compiling_for(self.platform), jax.default_matmul_precision(exact):
+            yield
+
+
+class Program:
+    """The network compiled for one shape of batch on each of `devices`."""
+
+    def __init__(
+        self, network: Inference, variables: Variables, devices: list[Any], shape: tuple[int, ...]
+    ) -> None:
+        mesh = Mesh(np.array(devices), ("batch",))
+        self.size, self._split = len(devices) * shape[0], NamedSharding(mesh, SPLIT)
+        prepared = jax.jit(network.prepare, static_argnums=1)(variables, shape)
+        # From the host, CPU devices share one copy, and so share it in their cache too.
+        on_host = jax.device_get({**variables, **prepared})
+        self._variables = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
+        specs: dict[str, Any] = {"in_specs": (PartitionSpec(), SPLIT), "out_specs": SPLIT}
+        self._run = jax.jit(jax.shard_map(network.forward, mesh=mesh, check_vma=False, **specs))
+
+    def __call__(self, images: Images) -> Array:
+        """The outputs for up to `size` images, and for the padding that fills the call."""
+        if missing := self.size - len(images):
+            images = images.__array_namespace__().pad(images, [(0, missing)] + [(0, 0)] * 3)
+        return self._run(self._variables, jax.device_put(images, self._split))
+
+
+class Compiled:
+    """Runs a batch of any size, without blocking, as calls whose sizes are powers of two."""
+
+    def __init__(self, network: Inference, variables: Variables) -> None:
+        self._network, self._variables = network, variables
+        self._weights = sum(leaf.size for leaf in jax.tree.leaves(variables))
+        self._programs: dict[tuple[int, ...], Program] = {}
+
+    def __call__(self, images: Images) -> Array:
+        count = len(images)
+        if count == 0:
+            empty = jax.eval_shape(
+                self._network.forward, self._variables, np.zeros((1, *images.shape[1:]))
+            )
+            return jnp.zeros((0, *empty.shape[1:]))
+        program = self._program(images.shape)
+        parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
+        return jnp.concatenate(parts)[:count]
+
+    def _program(self, shape: tuple[int, ...]) -> Program:
+        count, pixels = shape[0], shape[1] * shape[2]
+        devices = jax.local_devices()[: _power_of_two(count)]
+        if self._network.platform == "cpu":
+            share = max(CPU_PIXELS // pixels, min(self._weights // WEIGHTS_AN_IMAGE, 1), 1)
+        else:
+            share = max(ACCELERATOR_PIXELS // pixels, 1)
+        share = _power_of_two(min(share, MOST_IMAGES, count / len(devices)))
+        key = (len(devices), share, *shape[1:])
+        if key not in self._programs:
+            self._programs[key] = Program(self._network, self._variables, devices, key[1:])
+        return self._programs[key]
+
+
+def _power_of_two(at_least: float) -> int:
+    return 2 ** max(math.ceil(math.log2(at_least)), 0)

@@ -1,15 +1,26 @@
-"""The conv unit: convolution, then a bias or batch norm, then ReLU."""
+"""The conv unit: a convolution, then a bias or batch norm, then ReLU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.core import Scope
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from ..errors import UserError
 from ..ops import batch_axis
-from ..ops.normalisation import moments, widen
+from ..ops.convolution import convolve, share_out
+from ..ops.dtypes import wide, widen
+from ..ops.normalisation import batch_norm
+from ..ops.pooling import Average
 from ..ops.window import Padding, Pair, Window, pair
+from .preparing import prepared
+
+HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,31 @@ class BatchNorm:
 
     epsilon: float = 1e-3
     momentum: float = 0.1
+
+
+class NormWeights(NamedTuple):
+    settings: BatchNorm
+    scale: Array
+    offset: Array
+    mean: nn.Variable
+    variance: nn.Variable
+
+
+class Weights(NamedTuple):
+    """A conv unit's variables."""
+
+    kernel: Array
+    bias: Array
+    norm: NormWeights | None
+
+    def affine(self, dtype: DTypeLike) -> tuple[Array, Array]:
+        """The gain and shift that the bias and the batch norm come to at inference."""
+        bias = self.bias.astype(dtype)
+        if self.norm is None:
+            return jnp.ones_like(bias), bias
+        settings, scale, offset, mean, variance = self.norm
+        gain = scale.astype(dtype) * lax.rsqrt(variance.value.astype(dtype) + settings.epsilon)
+        return gain, offset.astype(dtype) + (bias - mean.value.astype(dtype)) * gain
 
 
 class Conv(nn.Module):
@@ -35,29 +71,95 @@ class Conv(nn.Module):
     bias: bool | None = None
     relu: bool = True
 
-    @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        size = pair(self.kernel)
-        padding = (size[0] // 2, size[1] // 2) if self.padding is None else self.padding
-        window = Window.over(x.shape, size, self.stride, padding)
-        conv = self.scope.push("conv") if self.norm else self.scope
-        he = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
-        kernel = conv.param("kernel", he, (*size, x.shape[-1], self.features), jnp.float32)
-        y = lax.conv_general_dilated(x, kernel.astype(x.dtype), (self.stride,) * 2, window.padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        y = widen(y)
-        shape = (self.features,)
-        if self.bias or (self.bias is None and not self.norm):
-            y += conv.param("bias", nn.initializers.zeros, shape, jnp.float32).astype(y.dtype)
-        if self.norm:
-            bn = self.scope.push("bn")
-            scale = bn.param("scale", nn.initializers.ones, shape, jnp.float32)
-            offset = bn.param("bias", nn.initializers.zeros, shape, jnp.float32)
-            running = [bn.variable("batch_stats", n, f, shape, jnp.float32) for n, f in (("mean", jnp.zeros), ("var", jnp.ones))]
-            mean, var = (r.value.astype(y.dtype) for r in running)
-            if train:
-                mean, var, count = moments(y, batch_axis.current())
-                if self.is_mutable_collection("batch_stats") and not self.is_initializing():
-                    for r, new in zip(running, (mean, var * count / max(count - 1, 1)), strict=True):
-                        r.value += self.norm.momentum * (new.astype(r.value.dtype) - r.value)
-            y = (y - mean) * (scale * lax.rsqrt(var + self.norm.epsilon)) + offset
-        return (jax.nn.relu(y) if self.relu else y).astype(x.dtype)
+        return run_siblings([Sibling(self)], x, train)[0]
+
+    @nn.nowrap
+    def window(self, x: Array) -> Window:
+        height, width = pair(self.kernel)
+        padding = (height // 2, width // 2) if self.padding is None else self.padding
+        return Window.over(x.shape, self.kernel, self.stride, padding)
+
+    @nn.compact
+    def weights(self, channels: int) -> Weights:
+        """The unit's variables, for an input of so many channels."""
+        scope, each = cast(Scope, self.scope), (self.features,)
+        conv = scope.push("conv") if self.norm else scope
+        stored = conv.get_variable("params", "kernel")
+        if stored is not None and stored.shape[2] != channels:
+            raise UserError(
+                f"{'.'.join(self.path) or 'This layer'} has weights for {stored.shape[2]} "
+                f"channels, but its input has {channels}."
+            )
+        shape = (*pair(self.kernel), channels, self.features)
+        kernel = conv.param("kernel", HE_NORMAL, shape, jnp.float32)
+        if self.norm is None if self.bias is None else self.bias:
+            bias = conv.param("bias", nn.initializers.zeros, each, jnp.float32)
+        else:
+            bias = jnp.zeros(each, jnp.float32)
+        if self.norm is None:
+            return Weights(kernel, bias, None)
+        bn = scope.push("bn")
+        norm = NormWeights(
+            self.norm,
+            bn.param("scale", nn.initializers.ones, each, jnp.float32),
+            bn.param("bias", nn.initializers.zeros, each, jnp.float32),
+            bn.variable("batch_stats", "mean", jnp.zeros, each, jnp.float32),
+            bn.variable("batch_stats", "var", jnp.ones, each, jnp.float32),
+        )
+        return Weights(kernel, bias, norm)
+
+    @nn.nowrap
+    def finish(self, sums: Array, weights: Weights, train: bool) -> Array:
+        """All that follows the convolution."""
+        dtype = wide(sums.dtype)
+        if not train or weights.norm is None:
+            gain, shift = weights.affine(dtype)
+            return self.activate(widen(sums) * gain + shift).astype(sums.dtype)
+        settings, scale, offset, *running = weights.norm
+        y, batch = batch_norm(
+            sums,
+            scale.astype(dtype),
+            offset.astype(dtype),
+            epsilon=settings.epsilon,
+            relu=self.relu,
+            axis=batch_axis.current(),
+        )
+        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+            # Normalising takes a bias out again, so it shows only in the running mean.
+            newest = batch.mean + weights.bias.astype(dtype), batch.unbiased_variance
+            for average, new in zip(running, newest, strict=True):
+                old, share = average.value, settings.momentum
+                average.value = (1 - share) * old + share * new.astype(old.dtype)
+        return y
+
+    @nn.nowrap
+    def activate(self, y: Array) -> Array:
+        return jax.nn.relu(y) if self.relu else y
+
+
+class Sibling(NamedTuple):
+    """One of several units that read one input through one window, perhaps after a pool."""
+
+    conv: Conv
+    pool: Average | None = None
+
+
+def run_siblings(siblings: Sequence[Sibling], x: Array, train: bool) -> list[Array]:
+    """Each unit's output. A CPU makes them all from one matrix product."""
+    convs, pools = zip(*siblings, strict=True)
+    window = convs[0].window(x)
+    weights = [conv.weights(x.shape[-1]) for conv in convs]
+
+    def fold() -> tuple[Array, Array]:
+        gains, shifts = zip(*(unit.affine(wide(x.dtype)) for unit in weights), strict=True)
+        kernel = jnp.concatenate([unit.kernel for unit in weights], axis=-1)
+        return kernel * jnp.concatenate(gains), jnp.concatenate(shifts)
+
+    if ready := prepared(convs[0], x, window, fold):
+        widths = [conv.features for conv in convs]
+        parts = share_out(ready.kernel.convolve(x, window), widths, pools)
+        units = zip(convs, parts, lax.split(ready.bias, widths), strict=True)
+        return [conv.activate(widen(part) + bias).astype(x.dtype) for conv, part, bias in units]
+    parts = convolve(x, [unit.kernel for unit in weights], window=window, pools=pools)
+    return [Conv.finish(*unit, train) for unit in zip(convs, parts, weights, strict=True)]

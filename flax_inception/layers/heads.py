@@ -1,13 +1,17 @@
 """What classifier heads are made of."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..ops import batch_axis
-from ..ops.normalisation import widen
-from .wiring import Chain, run_chain
+from ..ops.dtypes import wide, widen
+from ..ops.window import POINT
+from .preparing import prepared
+from .wiring import Chain
 
 AUX_LOGITS = "aux_logits"
 
@@ -27,9 +31,16 @@ class Dense(nn.Module):
         init = nn.initializers.variance_scaling(2.0 if self.relu else 1.0, "fan_in", "normal")
         kernel = self.param("kernel", init, (*x.shape[1:], self.features), jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        wide = widen(x).dtype
-        y = jnp.tensordot(x, kernel.astype(x.dtype), x.ndim - 1, preferred_element_type=wide)
-        y += bias.astype(wide)
+        pixel = x.reshape(x.shape[0], 1, 1, math.prod(x.shape[1:]))
+        kernel = kernel.reshape(1, 1, -1, self.features)
+        # The classifier costs little and decides close calls, so it is never quantised.
+        if self.relu and (ready := prepared(self, pixel, POINT, lambda: (kernel, bias))):
+            y = widen(ready.kernel.convolve(pixel, POINT)[:, 0, 0])
+        else:
+            y = jnp.dot(
+                pixel[:, 0, 0], kernel[0, 0].astype(x.dtype), preferred_element_type=wide(x.dtype)
+            )
+        y += bias.astype(y.dtype)[None]
         return jax.nn.relu(y).astype(x.dtype) if self.relu else y
 
 
@@ -60,7 +71,7 @@ class Auxiliary(Chain):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         if self.is_initializing():
-            run_chain(self.layers(), x, train)
+            self.run(x, train)
         elif train:
-            self.sow(AUX_LOGITS, "logits", run_chain(self.layers(), x, train))
+            self.sow(AUX_LOGITS, "logits", self.run(x, train))
         return x

@@ -49,6 +49,6 @@ class Network(Chain):
         self.check_input(x.shape)
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise UserError(f"Images must be normalised floating-point values, not {x.dtype}.")
-        embedding = record(self, run_chain(self.layers(), jnp.asarray(x), train), "embedding")
+        embedding = record(self, self.run(jnp.asarray(x), train), "embedding")
         logits = run_chain([Dense(self.num_classes, name=self.classifier)], embedding, train)
         return record(self, logits, "logits")

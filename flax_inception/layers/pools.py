@@ -14,7 +14,8 @@ class MaxPool(nn.Module):
     padding: Padding = 0
 
     def __call__(self, x: Array, train: bool = False) -> Array:
-        return pooling.max_pool(x, Window.over(x.shape, self.size, self.stride, self.padding))
+        window = Window.over(x.shape, self.size, self.stride, self.padding)
+        return pooling.max_pool(x, window=window)
 
 
 class AveragePool(nn.Module):
@@ -25,9 +26,13 @@ class AveragePool(nn.Module):
     padding: int = 0
     count_padding: bool = True
 
+    @nn.nowrap
+    def over(self, shape: tuple[int, ...]) -> pooling.Average:
+        window = Window.over(shape, self.size, self.stride, self.padding)
+        return pooling.Average(window, self.count_padding)
+
     def __call__(self, x: Array, train: bool = False) -> Array:
-        window = Window.over(x.shape, self.size, self.stride, self.padding)
-        return pooling.average_pool(x, window, self.count_padding)
+        return self.over(x.shape)(x)
 
 
 class AdaptivePool(nn.Module):
@@ -43,7 +48,7 @@ class AdaptivePool(nn.Module):
         if self.paper:
             size, stride = self.paper
             if x.shape[1] == x.shape[2] == size + (self.cells - 1) * stride:
-                return pooling.average_pool(x, Window.over(x.shape, size, stride, 0), True)
+                return pooling.Average(Window.over(x.shape, size, stride, 0))(x)
         return pooling.adaptive_average_pool(x, (self.cells, self.cells))
 
 

@@ -10,12 +10,16 @@ from jax import Array
 COLLECTION = "activations"
 
 
+def is_filling(module: nn.Module, collection: str) -> bool:
+    """Whether this `apply` asked for just that collection. `init` and `mutable=True` do not."""
+    return module.scope is not None and module.scope.mutable == collection
+
+
 def record(module: nn.Module, x: Array, name: str | None = None) -> Array:
     """Offer `x` under the module's dotted path (or `name`), and pass it on."""
-    scope = module.scope
-    if scope is not None and module.is_mutable_collection(COLLECTION) and not module.is_initializing():
+    if module.scope is not None and is_filling(module, COLLECTION):
         # One flat table at the root keeps the order in which the layers ran.
-        scope.root.put_variable(COLLECTION, name or ".".join(module.path), x)
+        module.scope.root.put_variable(COLLECTION, name or ".".join(module.path), x)
     return x
 
 

@@ -5,7 +5,10 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+
+from .dtypes import widen
 
 
 class BatchAxis(NamedTuple):
@@ -40,3 +43,22 @@ def across_devices(
     With `groups` of device indices, each group takes its own batch statistics.
     """
     return _current(BatchAxis(name, tuple(map(tuple, groups)) if groups else None))
+
+
+class Moments(NamedTuple):
+    """Each channel's statistics over the whole batch."""
+
+    mean: Array
+    variance: Array
+    unbiased_variance: Array
+
+
+def moments(x: Array, axis: BatchAxis) -> Moments:
+    """Each device squares around its own mean, so a large mean costs no digits."""
+    x = widen(x).reshape(-1, x.shape[-1])
+    mean = x.mean(0)
+    shares = axis.gather(jnp.stack([mean, jnp.square(x - mean).mean(0)]))
+    mean = shares[:, 0].mean(0)
+    variance = (shares[:, 1] + jnp.square(shares[:, 0] - mean)).mean(0)
+    count = len(x) * len(shares)
+    return Moments(mean, variance, variance * (count / max(count - 1, 1)))

@@ -1,22 +1,23 @@
 """Batch and local response normalisation."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .batch_axis import BatchAxis
+from .batch_axis import BatchAxis, Moments, moments
+from .cpu import normalisation as cpu
+from .dtypes import widen
+from .forms import with_cpu_form
 
 
-def widen(x: Array) -> Array:
-    """`x` in at least float32."""
-    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
-
-
-def moments(x: Array, axis: BatchAxis) -> tuple[Array, Array, int]:
-    """Each channel's mean and biased variance over the whole batch, and its number of values."""
-    x = widen(x).reshape(-1, x.shape[-1])
-    mean = x.mean(0)
-    means, variances = axis.gather(jnp.stack([mean, jnp.square(x - mean).mean(0)])).swapaxes(0, 1)
-    return means.mean(0), variances.mean(0) + means.var(0), len(x) * len(means)
+@with_cpu_form(cpu.batch_norm)
+def batch_norm(
+    x: Array, scale: Array, offset: Array, *, epsilon: float, relu: bool, axis: BatchAxis
+) -> tuple[Array, Moments]:
+    """Normalise by the batch's own statistics, and give them too. `scale` and `offset` are wide."""
+    batch = moments(x, axis)
+    y = (widen(x) - batch.mean) * (scale * lax.rsqrt(batch.variance + epsilon)) + offset
+    return (jax.nn.relu(y) if relu else y).astype(x.dtype), lax.stop_gradient(batch)
 
 
 def local_response_norm(x: Array, size: int = 5, alpha: float = 1e-4) -> Array:

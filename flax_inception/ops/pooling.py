@@ -1,11 +1,16 @@
 """Maximum and average pooling."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .cpu import pooling as cpu
+from .cpu.taps import OUTSIDE, Taps
+from .dtypes import widen
+from .forms import with_cpu_form
 from .window import Pair, Window
 
 
@@ -16,14 +21,26 @@ def _reduce(x: Array, identity: float, combine: Callable, window: Window) -> Arr
     return lax.reduce_window(x, start, combine, (1, *window.size, 1), strides, padding)
 
 
-def max_pool(x: Array, window: Window) -> Array:
+@with_cpu_form(cpu.max_pool)
+def max_pool(x: Array, *, window: Window) -> Array:
     return _reduce(x, -np.inf, lax.max, window)
 
 
-def average_pool(x: Array, window: Window, count_padding: bool) -> Array:
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    counts = window.size[0] * window.size[1] if count_padding else _reduce(jnp.ones((1, *x.shape[1:3], 1), wide.dtype), 0, lax.add, window)
-    return (_reduce(wide, 0, lax.add, window) / counts).astype(x.dtype)
+@with_cpu_form(cpu.sum_pool)
+def sum_pool(x: Array, *, window: Window) -> Array:
+    return _reduce(x, 0, lax.add, window)
+
+
+class Average(NamedTuple):
+    """An average pool. `count_padding` is PyTorch's `count_include_pad`."""
+
+    window: Window
+    count_padding: bool = True
+
+    def __call__(self, x: Array) -> Array:
+        total = sum_pool(widen(x), window=self.window)
+        counted = Taps.of(self.window, (1, *x.shape[1:])).reads(self.count_padding) != OUTSIDE
+        return (total * (1 / counted.sum(0)[..., None]).astype(total.dtype)).astype(x.dtype)
 
 
 def adaptive_average_pool(x: Array, size: Pair) -> Array:

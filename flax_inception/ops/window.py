@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from jax import Array, lax
+
 from ..errors import UserError
 
 Pair = tuple[int, int]
@@ -52,3 +54,11 @@ class Window(NamedTuple):
             for length, span, sides in zip(shape[1:3], self.size, self.padding, strict=True)
         )
         return height, width
+
+    def convolve(self, x: Array, kernel: Array) -> Array:
+        """XLA's own convolution with an [H, W, C, K] kernel."""
+        strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(x, kernel, strides, self.padding, dimension_numbers=layout)
+
+
+POINT = Window((1, 1), 1, ((0, 0), (0, 0)))  # a 1x1 convolution's

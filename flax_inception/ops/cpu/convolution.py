@@ -1,0 +1,88 @@
+"""Which form a convolution takes on a CPU, by its shape and type."""
+
+import itertools
+import math
+import os
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..dtypes import wide, widen
+from ..window import POINT, Pair, Window
+from . import tiles, winograd
+from .product import product
+from .tiles import PATCH
+
+# Costs, in the time of one float32 multiply-add inside a large matrix product.
+TRANSFORM = int(
+    os.environ.get("TR", 50)
+)  # to gather and transform one channel of one of a tile's points
+GATHER = 8  # to copy one narrow value into a patch
+FETCH = int(os.environ.get("FE", 25))  # to bring one float32 weight from memory
+# Winograd's rounding error grows with the points of a tile; these keep it under 1e-5 a layer.
+MOST_POINTS = {
+    1: 12,
+    2: int(os.environ.get("MP", 8)),
+}  # along each axis, for a kernel with one long axis or two
+
+
+def choose_tile(x: Array, features: int, window: Window) -> Pair:
+    """The tile of outputs that makes this convolution cheapest."""
+    if window.stride > 1 or window.size == (1, 1) or x.dtype == jnp.int8:
+        return PATCH
+    channels, output = x.shape[-1], window.output(x.shape)
+
+    def cost(tile: Pair) -> float:
+        count = len(x) * math.prod(-(-n // m) for n, m in zip(output, tile, strict=True))
+        points = math.prod(m + r - 1 for m, r in zip(tile, window.size, strict=True))
+        products = points * channels * features * (count + FETCH)
+        if tile != PATCH:
+            return products + count * points * (channels + features) * TRANSFORM
+        if x.dtype == jnp.bfloat16 and _patches_pay(x):
+            return products / 2 + count * points * channels * GATHER
+        return products
+
+    most = MOST_POINTS[sum(r > 1 for r in window.size)]
+    sides = (range(2, most + 2 - r) if r > 1 else [1] for r in window.size)
+    return min([PATCH, *itertools.product(*sides)], key=cost)
+
+
+def _patches_pay(x: Array) -> bool:
+    """XLA's own convolution is as quick as a float32 product, but no quicker in bfloat16."""
+    return x.dtype.itemsize < 4 and x.shape[-1] >= 16
+
+
+def arrange(kernel: Array, tile: Pair) -> Array:
+    """The kernel as `sums` takes it."""
+    return kernel if tile == PATCH else winograd.transform_kernel(kernel, tile)
+
+
+def sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
+    """The convolution with an arranged kernel, in the wide type."""
+    if window == POINT:
+        y = product(x.reshape(-1, x.shape[-1]), kernel[0, 0])
+        return y.reshape(*x.shape[:-1], kernel.shape[-1])
+    return _windowed(x, kernel, window, tile)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _windowed(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
+    if tile == PATCH and not _patches_pay(x):
+        return window.convolve(widen(x), widen(kernel))
+    return tiles.convolve(x, kernel, window, tile)
+
+
+def _backward(
+    window: Window, tile: Pair, operands: tuple[Array, Array], gradient: Array
+) -> tuple[Array, Array]:
+    return tiles.gradients(*operands, gradient.astype(operands[0].dtype), window, tile)
+
+
+_windowed.defvjp(lambda x, kernel, *form: (_windowed(x, kernel, *form), (x, kernel)), _backward)
+
+
+def convolve(x: Array, kernel: Array, *, window: Window) -> Array:
+    tile = choose_tile(x, kernel.shape[-1], window)
+    return sums(x, arrange(kernel.astype(wide(x.dtype)), tile), window, tile).astype(x.dtype)

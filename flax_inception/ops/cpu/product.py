@@ -1,0 +1,32 @@
+"""The matrix product, kept on XLA's quick path in narrow types."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..dtypes import wide
+
+
+def _contract(spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a, b, preferred_element_type=wide(a.dtype))
+
+
+@jax.custom_vjp
+def product(a: Array, b: Array) -> Array:
+    """`a` in its own type times `b` rounded to that type, as wide sums.
+
+    That is the quick case. Autodiff would leave it, by multiplying with a wide gradient.
+    """
+    return _contract("mc,ck->mk", a, b.astype(a.dtype))
+
+
+def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    a, b = operands
+    gradient = gradient.astype(a.dtype)
+    return (
+        _contract("mk,ck->mc", gradient, b.astype(a.dtype)).astype(a.dtype),
+        _contract("mc,mk->ck", a, gradient).astype(b.dtype),
+    )
+
+
+product.defvjp(lambda a, b: (product(a, b), (a, b)), _backward)
