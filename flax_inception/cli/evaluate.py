@@ -8,6 +8,9 @@ from typer import Argument, Option
 
 from . import bulk
 
+FIFTH = "The model was trained on this data, so only its held-out fifth was scored (see --all)."
+ALL = "This data has no held-out split, so all was scored. Any training images in it count too."
+
 
 def evaluate(
     model: bulk.ModelName,
@@ -19,9 +22,14 @@ def evaluate(
     crops: bulk.Crops = 1,
     others: bulk.Others = None,
     held_out: Annotated[
-        bool,
-        Option("--held-out", help="Of data without a split, score the fifth that training skips."),
-    ] = False,
+        bool | None,
+        Option(
+            "--held-out/--all",
+            help="Of data without a split, score the fifth that training leaves out, or all. "
+            "[default: that fifth if the model was trained on this data]",
+            show_default=False,
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a model on the data's held-out split, or on all of it if it has none."""
@@ -31,7 +39,6 @@ def evaluate(
 
     from ..data.datasets import open_dataset
     from ..reports.text import printable
-    from ..weights.pretrained import TAGS
 
     dataset = open_dataset(data)
     classifier = bulk.load_together(model, others)
@@ -55,9 +62,6 @@ def evaluate(
                 f"\nTop-1 {score.top1:.2%}, top-5 {score.top5:.2%} and loss {score.loss:.4f} "
                 f"on {score.count:,} images."
             )
-        if dataset.whole is not None and not held_out and model not in TAGS:
-            print(
-                "The data has no held-out split, so all of it was scored. If the model was trained "
-                "on it, add --held-out to score only the images that it never saw.",
-                file=sys.stderr,
-            )
+        if held_out is None and dataset.whole is not None and classifier.trained_on:
+            scored = dataset.to_score(classifier.trained_on)
+            print(ALL if scored is dataset.whole else FIFTH, file=sys.stderr)

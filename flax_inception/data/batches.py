@@ -105,8 +105,9 @@ def eval_batches(
             except UnreadableImage as error:
                 unreadable.append(f"{source.name(index)}: {error}")
         indices = np.minimum(positions, len(source) - 1)
-        images = images.reshape(-1, *preprocessing.shape)
-        return Batch(images, labels, mask, indices, tuple(unreadable))
+        return Batch(
+            images.reshape(-1, *preprocessing.shape), labels, mask, indices, tuple(unreadable)
+        )
 
     steps = range(-(-len(source) // batch_size))
     return _prefetch(load, steps, batch_size, host, hosts, views * preprocessing.size**2)

@@ -45,6 +45,12 @@ class Dataset:
         fingerprint = f"{self.fingerprint}-{fraction:g}"
         return replace(self, train=train, held_out=held_out, fingerprint=fingerprint, whole=None)
 
+    def to_score(self, trained_on: str | None, held_out: bool | None = None) -> Source:
+        """The held-out split. If that was only made here, and for another model, all the data."""
+        if held_out is None:
+            held_out = (trained_on or "").startswith(self.fingerprint)
+        return self.held_out if held_out or self.whole is None else self.whole
+
     @property
     def image_size(self) -> int | None:
         """The side of the images if they are small squares of one size, and None for photos."""

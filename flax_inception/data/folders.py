@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,14 +64,25 @@ def read_folder(folder: Path) -> Dataset:
             start = len(str(split[name]))
             identity += os.fsencode(name + "".join(file[start:] for file in files))
         sources.append(Pictures(paths, numbers))
+        identity += _sample(paths)
     dataset = Dataset.of(
         list(labels), sources[0], sources[1] if held_out else None, bytes(identity)
     )
     return replace(dataset, numbered=False)
 
 
+def _sample(paths: list[str]) -> bytes:
+    """The start of a few files: two folders of `cat/1.jpg`, `cat/2.jpg`... differ only inside."""
+    starts = []
+    for path in paths[:: -(-len(paths) // 16)]:
+        with suppress(OSError), Path(path).open("rb") as file:
+            starts.append(file.read(65_536))
+    return b"".join(starts)
+
+
 def _entries(folder: str | os.PathLike) -> list[os.DirEntry]:
-    kept = (e for e in os.scandir(folder) if not e.name.startswith(".") and e.name not in LITTER)
+    entries = os.scandir(os.fspath(folder))
+    kept = (entry for entry in entries if entry.name[0] != "." and entry.name not in LITTER)
     return sorted(kept, key=lambda entry: entry.name)
 
 

@@ -51,7 +51,7 @@ class Preprocessing:
     def normalise(self, images: Any) -> Any:
         """uint8 [..., H, W, C] crops, of NumPy or JAX, as the float32 that the network takes."""
         # Whole rows, since NumPy is several times slower at broadcasting three values.
-        mean, std = (np.tile(np.float32(v), (images.shape[-2], 1)) for v in (self.mean, self.std))
+        mean, std = np.array([[self.mean], [self.std]], np.float32).repeat(images.shape[-2], 1)
         values = (images[..., ::-1] if self.bgr else images).astype(np.float32)
         values /= 255
         values -= mean

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
+from ..errors import UserError
 from .augmentation import Augmentation
 from .images import Picture, decode
 from .preprocessing import Preprocessing
@@ -81,6 +82,8 @@ class Pictures(Source):
         pictures: Sequence[Picture] | np.ndarray,
         labels: Sequence[int] | np.ndarray | None = None,
     ) -> None:
+        if isinstance(pictures, np.ndarray) and pictures.dtype != np.uint8:
+            raise UserError(f"An array of images must be uint8, not {pictures.dtype}.")
         self.pictures = pictures
         self.labels = np.asarray(np.zeros(len(pictures)) if labels is None else labels, np.int32)
 

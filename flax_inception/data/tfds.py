@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import traceback
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -93,10 +94,8 @@ def _prepare(name: str, folder: str) -> Any:
         ) from None
     except UserError:
         raise
-    except (
-        Exception
-    ) as error:  # each builder fails in its own way: downloads, manual files, imports
-        if isinstance(error, ImportError) and "tensorflow" in str(error):
+    except Exception as error:  # each builder fails in its own way, and TFDS wraps the cause
+        if "No module named 'tensorflow'" in "".join(traceback.format_exception(error)):
             raise UserError(
                 f"Preparing tfds:{name} needs TensorFlow, once; reading it does not. "
                 "Install the extra: pip install 'flax-inception[tensorflow]'."

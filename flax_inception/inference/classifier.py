@@ -31,6 +31,7 @@ class Classifier(ABC):
 
     labels: tuple[str, ...]
     wordnet_ids: tuple[str, ...] | None
+    trained_on: str | None  # the fingerprint of a run's data
 
     @abstractmethod
     def _all_logits(
@@ -87,7 +88,7 @@ class Classifier(ABC):
         self,
         data: str | os.PathLike | Dataset,
         *,
-        held_out: bool = False,
+        held_out: bool | None = None,
         precision: Precision = "float32",
         calibration: Images | None = None,
         crops: int = 1,
@@ -95,11 +96,12 @@ class Classifier(ABC):
     ) -> Score:
         """Score the data's own held-out split, or all of it if it has none.
 
-        With `held_out`, data without such a split is scored on the fifth that training leaves out.
+        A model that was trained on such data is scored on the fifth that training left out.
+        `held_out` asks for that fifth (True) or for all (False), whatever the model.
         """
         dataset = open_dataset(data)
         classes = match_classes(dataset, self.labels, self.wordnet_ids)
-        source = dataset.held_out if held_out or dataset.whole is None else dataset.whole
+        source = dataset.to_score(self.trained_on, held_out)
         outputs = self._log_probabilities(source, precision, calibration, crops, watch)
         return score(outputs, classes, self.labels)
 

@@ -22,6 +22,7 @@ class Ensemble(Classifier):
             raise UserError("An ensemble needs models with the same classes, in the same order.")
         self.labels = self.models[0].labels
         self.wordnet_ids = next((m.wordnet_ids for m in self.models if m.wordnet_ids), None)
+        self.trained_on = next((m.trained_on for m in self.models if m.trained_on), None)
 
     def _all_logits(
         self,

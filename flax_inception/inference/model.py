@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
 import flax.linen as nn
@@ -25,6 +25,7 @@ from .compile import Precision, compile_network
 from .inputs import Images, as_source, check_batch
 
 CALIBRATION_IMAGES = 48
+STORED_FIELDS = {each.name for each in fields(StoredModel)} - {"architecture", "options"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class Model(Classifier):
     labels: tuple[str, ...] = field(repr=False)
     wordnet_ids: tuple[str, ...] | None = field(default=None, repr=False)
     batches_tracked: dict[str, int] = field(default_factory=dict, repr=False)
+    trained_on: str | None = field(default=None, repr=False)
     # By precision and output: a digest of the calibration images, and the function.
     _compiled: dict[tuple[str, str], tuple[bytes, Callable]] = field(
         default_factory=dict, init=False, repr=False
@@ -51,12 +53,12 @@ class Model(Classifier):
                     "Open it from Python, with fi.load(path, module=YourModule(...))."
                 )
             module = models.create(stored.architecture, **stored.options)
-        parts = stored.preprocessing, stored.labels, stored.wordnet_ids, stored.batches_tracked
-        return cls(adapt(module), stored.variables, *parts)
+        return cls(adapt(module), **{name: getattr(stored, name) for name in STORED_FIELDS})
 
     def to_stored(self) -> StoredModel:
-        parts = self.preprocessing, self.labels, self.wordnet_ids, self.batches_tracked
-        return StoredModel(*models.describe(self.module), self.variables, *parts)
+        architecture, options = models.describe(self.module)
+        parts = {name: getattr(self, name) for name in STORED_FIELDS}
+        return StoredModel(architecture, options, **parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `load` opens."""

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import pytest
 from PIL import Image
 
 from flax_inception import cli, models, runtime
+from flax_inception.data.datasets import open_dataset
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.inference import load as load_file
 from flax_inception.inference.load import load
 from tests.data.pictures import fill
 from tests.inference.small_models import LABELS, model_of, small_model
 
+GREY = Preprocessing(32, mean=(0.5,), std=(0.5,))
 NAMES = ["cat/2.png", "cat/[red] é <b> $x^$.png", "dog/1.png", "owl/3.png"]
 
 
@@ -63,8 +66,7 @@ def test_predict_keeps_the_order_and_the_names(run, model):
 
 
 def test_a_saved_model_predicts_the_same_alone_and_with_itself(run):
-    grey = Preprocessing(32, mean=(0.5,), std=(0.5,))
-    lenet = model_of(models.create("lenet", num_classes=len(LABELS)), grey)
+    lenet = model_of(models.create("lenet", num_classes=len(LABELS)), GREY)
     lenet.save("lenet.safetensors")
     expected = [row[0].probability for row in lenet.predict("photos")]
     for options in ([], ["--ensemble", "lenet.safetensors"]):
@@ -102,15 +104,24 @@ def test_names_stay_text_in_terminals_and_spreadsheets(run):
     assert [line["path"] for line in objects(run("predict", "small", *names, "--json")[1])] == names
 
 
-def test_evaluate_reports_each_class_and_says_when_nothing_was_held_out(run, model):
+def test_evaluate_reports_each_class(run, model):
     score = model.evaluate("photos")
     status, out, err = run("evaluate", "small", "photos", "--json")
     (found,) = objects(out)
-    assert status == 0 and "--held-out" in err
+    assert (status, err) == (0, "")
     assert all(found[key] == getattr(score, key) for key in ("count", "top1", "top5", "loss"))
     counts = {row["label"]: row["count"] for row in found["per_class"]}
     assert counts == {"cat": 2, "dog": 1, "owl": 1}
     assert f"Top-1 {score.top1:.2%}" in run("evaluate", "small", "photos")[1]
+
+
+def test_a_model_is_not_scored_on_its_own_training_images(run):
+    lenet = model_of(models.create("lenet", num_classes=len(LABELS)), GREY)
+    replace(lenet, trained_on=open_dataset("photos").fingerprint).save("mine.safetensors")
+    fill(Path("others"), NAMES[::-1])
+    for arguments, count in [(["photos"], 1), (["photos", "--all"], 4), (["others"], 4)]:
+        _, out, _ = run("evaluate", "mine.safetensors", *arguments, "--json")
+        assert json.loads(out)["count"] == count
 
 
 def test_embed_writes_features_with_their_paths(run, model):

@@ -53,8 +53,10 @@ def test_a_folder_gets_a_fifth_of_each_class_held_out_wherever_it_lies(tmp_path)
     assert np.bincount(data.train.strata()).tolist() == [16, 1, 1] and len(data.whole) == 23
     assert contents(data.held_out, tmp_path / "a") == contents(moved.held_out, tmp_path / "moved")
     assert data.fingerprint == moved.fingerprint
-    fill(tmp_path / "moved", ["cat/new.png"])
+    photo(seed=99).save(tmp_path / "moved/cat/0.png")
     assert open_dataset(tmp_path / "moved").fingerprint != data.fingerprint
+    fill(tmp_path / "a", ["owl/new.png"])
+    assert open_dataset(tmp_path / "a").fingerprint != data.fingerprint
 
 
 @pytest.mark.parametrize("val", ["val", "Test", "validation"])

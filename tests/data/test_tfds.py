@@ -1,5 +1,6 @@
 """On data that TFDS itself prepares, from a builder defined here."""
 
+import gzip
 import io
 import socket
 import sys
@@ -91,9 +92,9 @@ def test_a_wrong_name_is_refused_offline(name, message):
 
 
 @pytest.mark.skipif(find_spec("tensorflow"), reason="TensorFlow is installed")
-def test_a_builder_that_needs_tensorflow_names_the_extra(monkeypatch):
-    from tensorflow_datasets.core.utils.lazy_imports_utils import tensorflow
-
-    monkeypatch.setattr(SmoothPhotos, "_split_generators", lambda *_: tensorflow.io.gfile)
+def test_a_builder_that_needs_tensorflow_names_the_extra(monkeypatch, tmp_path):
+    # As in the stock builders: TFDS unpacks downloads with TensorFlow, and wraps the failure.
+    (archive := tmp_path / "photos.gz").write_bytes(gzip.compress(b"photos"))
+    monkeypatch.setattr(SmoothPhotos, "_split_generators", lambda _, files: files.extract(archive))
     with pytest.raises(UserError, match=r"flax-inception\[tensorflow\]"):
         open_dataset("tfds:smooth_photos")
