@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..errors import UserError
+from .bulk import check_output
 
 
 def summary(
@@ -22,8 +22,7 @@ def summary(
     ] = None,
 ) -> None:
     """Count each stage's parameters and multiply-adds (MACs), and compare networks."""
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"Cannot draw {plot}: end its name with .png, .svg or .pdf.")
+    check_output(plot, ".png", ".svg", ".pdf")
 
     from rich.columns import Columns
     from rich.console import Console
@@ -38,6 +37,8 @@ def summary(
         shape = (side, side, network.channels)
         summaries.append(report.Summary(name, shape, count(network, shape)))
 
+    if plot:  # first, so that `| head` cannot cut it off
+        report.plot(summaries, plot)
     if as_json:
         for each in summaries:
             print(json.dumps(each.to_json()))
@@ -46,5 +47,3 @@ def summary(
         console.print(Columns(map(report.stage_table, summaries), padding=(1, 2)))
         if len(summaries) > 1:
             console.print(report.comparison_table(summaries))
-    if plot:
-        report.plot(summaries, plot)
