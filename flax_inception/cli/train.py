@@ -61,7 +61,7 @@ def train(
     devices: Annotated[Count, _option("Local devices to use; a CPU makes that many.")] = None,
     log_every: Annotated[int, _option("Between metrics; by default 10.", "STEPS")] = 10,
     evaluate_every: Annotated[
-        Count, _option("Between evaluations; by default whole epochs, 200 steps or more.", "STEPS")
+        Count, _option("Between evaluations; by default whole epochs near 200 steps.", "STEPS")
     ] = None,
     checkpoint_every: Annotated[
         int, _option("Between checkpoints, besides evaluations'; by default 1000.", "STEPS")

@@ -17,13 +17,9 @@ from . import hosts
 METRICS, EVENTS, REPORT = "metrics.jsonl", "tensorboard", "report.html"
 
 
-def is_local(path: epath.Path) -> bool:
-    return "://" not in str(path)
-
-
 def write_whole(path: epath.Path, content: bytes) -> None:
     """Replace a file in one go. In a bucket, every write is like that."""
-    if is_local(path):
+    if run.is_local(path):
         with replacing(path) as draft:
             draft.write_bytes(content)
     else:
@@ -46,7 +42,7 @@ def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
             _refuse_foreign_files(folder)
             with run.writing_to(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                if is_local(folder):
+                if run.is_local(folder):
                     held.enter_context(_lock(folder))
                 if recorded_run(folder) is None:
                     write_whole(folder / run.DESCRIPTION, description.to_json().encode())

@@ -69,7 +69,7 @@ def train(
     dataset = open_dataset(data)
     if weights is not None and not isinstance(weights, Model):
         weights = load(weights)
-    recipe = recipe or named_recipe(default_recipe(data, dataset, weights))
+    recipe = recipe or named_recipe(default_recipe(model, data, dataset, weights))
     options = settings.pop("options", {})
     plan = make_plan(model, dataset, recipe.override(**settings), weights, options)
 
@@ -96,7 +96,7 @@ def train(
                 name, description, loop.journal.records, scores, plan.dataset.held_out
             )
             with run.writing_to(folder):
-                write_whole(folder / REPORT, page.encode())
+                write_whole(folder / REPORT, page.encode(errors="replace"))
         hosts.wait_for_all()
 
     own_module = None if description.architecture else plan.module

@@ -10,8 +10,8 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..weights.run import writing_to
-from .folder import EVENTS, METRICS, is_local, write_whole
+from ..weights.run import is_local, writing_to
+from .folder import EVENTS, METRICS, write_whole
 
 Record = dict[str, float]
 SECONDS_BETWEEN_UPLOADS = 30
@@ -30,12 +30,10 @@ class Journal:
         self._lines = bytearray().join(map(_line, self.records))
         self._frames = bytearray().join(map(_frame, [version, *map(_event, self.records), start]))
         with writing_to(folder):
-            (folder / EVENTS).mkdir(exist_ok=True)
-            older = list((folder / EVENTS).iterdir())
+            older = list((folder / EVENTS).glob("events.out.tfevents.*"))
             self._write_all()
             for file in older:
-                if file.name.startswith("events.out.tfevents."):
-                    file.unlink()
+                file.unlink()
 
     def add(self, record: Record) -> None:
         line, frame = _line(record), _frame(_event(record))

@@ -19,7 +19,7 @@ from ..errors import UserError
 from ..reports.text import printable
 from ..weights import run
 from . import hosts
-from .evaluation import PADDING, Scores, without_padding
+from .evaluation import Scores
 from .journal import Journal, Record
 from .packing import Tree
 from .plan import Plan
@@ -151,18 +151,10 @@ class Loop:
         return variables, scores
 
     def _evaluate(self, variables: Tree) -> Scores:
-        plan, replicas, scores = self.plan, self.replicas, []
-        weights = replicas.replicate(self.learner.pack(variables))
-        batches = eval_batches(
-            plan.dataset.held_out,
-            plan.preprocessing,
-            plan.recipe.batch_size // plan.recipe.accumulate,
-            **self._share,
-        )
-        for batch in map(self._noted, batches):
-            indices = np.where(batch.mask, batch.indices, PADDING).astype(np.int32)
-            scores.append(replicas.fetch(replicas.evaluate(weights, *batch[:2], indices)))
-        return without_padding(scores)
+        plan = self.plan
+        size = plan.recipe.batch_size // plan.recipe.accumulate
+        batches = eval_batches(plan.dataset.held_out, plan.preprocessing, size, **self._share)
+        return self.replicas.evaluate(variables, map(self._noted, batches))
 
     def _first_state(self) -> State:
         plan, learner = self.plan, self.learner
@@ -210,9 +202,10 @@ class Loop:
 
 
 def evaluation_interval(plan: Plan) -> int:
-    """The fewest whole epochs that make 200 steps, so that evaluating stays a small cost."""
+    """Whole epochs that cut the run into parts of about 200 steps: evaluating then costs little."""
     epoch = len(plan.dataset.train) / plan.recipe.batch_size
-    return math.ceil(math.ceil(200 / epoch) * epoch)
+    part = plan.steps / math.ceil(plan.steps / 200)
+    return math.ceil(max(1, round(part / epoch)) * epoch)
 
 
 def _by_path(state: State) -> dict[str, np.ndarray]:

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 
 from .. import models
-from ..data.dataset import Dataset
+from ..data.dataset import SMALL, Dataset
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..inference.model import Model
 from ..layers.foreign import adapt
 from ..ops import plain
 from ..weights.run import Description
-from .recipes import Recipe
+from .recipes import RECIPES, Recipe
 
-LARGEST_SMALL_IMAGE = 64
+TRAINING_OPTIONS = ("aux_heads", "dropout", "aux_dropout")  # pretrained weights fix the others
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class Plan:
         )
 
 
-def default_recipe(data: object, dataset: Dataset, pretrained: Model | None) -> str:
+def default_recipe(model: object, data: object, dataset: Dataset, pretrained: Model | None) -> str:
     if pretrained:
         return "fine_tune"
-    if data == "digits":
+    if data == "digits" and model in (None, RECIPES["digits"].model):  # its rate needs batch norm
         return "digits"
     return "small_images" if _is_small(dataset.image_size) else "modern"
 
@@ -86,6 +86,7 @@ def make_plan(
         wishes = {"small_images": _is_small(size)} | recipe.options
         if pretrained:
             name, wishes = _pretrained_architecture(pretrained, model)
+            wishes |= {key: wish for key, wish in recipe.options.items() if key in TRAINING_OPTIONS}
         accepted = models.describe(models.create(name))[1]
         options = {key: wishes[key] for key in wishes.keys() & accepted.keys()} | options
         module = models.create(name, **options | {"num_classes": len(dataset.classes)})
@@ -130,7 +131,7 @@ def fit_to_devices(recipe: Recipe, devices: int | None, *, chosen: bool) -> tupl
 
 
 def _is_small(size: int | None) -> bool:
-    return size is not None and size <= LARGEST_SMALL_IMAGE
+    return size is not None and size <= SMALL
 
 
 def _pretrained_architecture(pretrained: Model, asked: str | None) -> tuple[str, dict[str, Any]]:

@@ -76,23 +76,23 @@ _LIMITS: dict[str, Any] = {
     "seed": (lambda x: 0 <= x < 2**31, f"from 0 to {2**31 - 1}"),
 }
 
+_NARROW = {"width": 0.25, "dropout": 0.1}
+_GENTLE = Augmentation(min_area=0.75, max_aspect=1.15)  # no flips: they would spoil writing
+
 RECIPES = {
     "modern": Recipe(),
-    "small_images": Recipe(
-        options={"width": 0.5}, augmentation=Augmentation(shift=2), epochs=20, learning_rate=2e-3
-    ),
-    "digits": Recipe(
-        options={"width": 0.25}, augmentation=Augmentation(shift=1), epochs=20, learning_rate=3e-3
-    ),
+    "small_images": Recipe(options=_NARROW | {"width": 0.5}, augmentation=_GENTLE, epochs=20),
+    "digits": Recipe(options=_NARROW, augmentation=_GENTLE, epochs=10, learning_rate=1e-2),
     "fashion_mnist": Recipe(
-        options={"width": 0.25, "dropout": 0.1},
+        options=_NARROW,
         augmentation=Augmentation(flip=True, shift=1, erase=0.25),
-        epochs=15,
-        learning_rate=3e-3,
+        epochs=20,
+        batch_size=128,
+        learning_rate=1e-2,
     ),
     "fine_tune": Recipe(
         augmentation=Augmentation(min_area=0.6, max_aspect=4 / 3, flip=True),
-        epochs=8,
+        epochs=6,
         batch_size=16,
         optimiser="sgd",
         learning_rate=0.01,

@@ -1,6 +1,6 @@
 """The learner on every device at once. This is the one file that knows about `jax.pmap`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..data.batches import Batch
 from ..errors import UserError
-from .evaluation import Scores, score
+from ..ops import compiling_for
+from .evaluation import PADDING, Scores, score, without_padding
 from .step import AXIS, METRICS, Groups, Learner, State, Weights
 
 T = TypeVar("T")
@@ -71,10 +73,12 @@ class Replicas:
         self._sharding = NamedSharding(Mesh(np.array(local), (AXIS,)), PartitionSpec(AXIS))
 
         def train(state: State, staged: Staged) -> tuple[State, Array]:
-            return run_steps(learner, groups, state, staged)
+            with compiling_for(local[0].platform):
+                return run_steps(learner, groups, state, staged)
 
         def evaluate(weights: Weights, images: Array, labels: Array, indices: Array) -> Scores:
-            scores = score(learner.logits(weights, images), labels, indices)
+            with compiling_for(local[0].platform):
+                scores = score(learner.logits(weights, images), labels, indices)
             return lax.all_gather(scores, AXIS, tiled=True)
 
         spread: dict[str, Any] = {"devices": everywhere, "axis_size": len(everywhere)}
@@ -100,9 +104,16 @@ class Replicas:
         """Start the staged steps, which use `state` up. Row `i` of the metrics is step `i`'s."""
         return self._train(state, staged)
 
-    def evaluate(self, weights: Weights, *batch: np.ndarray) -> Scores:
-        """Score this host's images, labels and indices. Every host gets the scores of all."""
-        return self._evaluate(weights, *jax.device_put([*map(self._split, batch)], self._sharding))
+    def evaluate(self, variables: Mapping[str, Any], batches: Iterable[Batch]) -> Scores:
+        """Score this host's padded batches. Every host gets the scores of all."""
+        weights, scores = self.replicate(self.learner.pack(variables)), []
+        for batch in batches:
+            indices = np.where(batch.mask, batch.indices, PADDING).astype(np.int32)
+            shares = [self._split(rows) for rows in (batch.images, batch.labels, indices)]
+            scores.append(
+                self.fetch(self._evaluate(weights, *jax.device_put(shares, self._sharding)))
+            )
+        return without_padding(scores)
 
     def replicate(self, tree: T) -> T:
         """A copy of `tree` on each device."""

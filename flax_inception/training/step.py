@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..layers import AUX_LOGITS
 from ..layers.foreign import adapt, flax_layers_across_devices
 from ..ops import across_devices, plain
-from ..ops.normalisation import widen
+from ..ops.dtypes import widen
 from .optimisers import optimiser, schedule
 from .packing import Buffers, Packing, Tree
 from .recipes import Recipe
@@ -68,7 +68,8 @@ class Learner:
         self.classifier = getattr(module, "classifier", None)
         self.rate = schedule(recipe, examples)
         self.optimiser = optimiser(recipe, self.rate)
-        self.initialise = jax.jit(self._initialise)
+        once = {"xla_backend_optimization_level": 0}  # it runs once, so compiling is its cost
+        self.initialise = jax.jit(self._initialise, compiler_options=once)
         self.shapes = self.initialise.eval_shape(0)
         roles: dict[str, dict[tuple[str, ...], Any]] = {role: {} for role in Weights._fields}
         for path, leaf in flatten_dict(self.shapes).items():

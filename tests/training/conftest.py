@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from flax_inception import models
@@ -9,6 +10,12 @@ def toy_architecture():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(models.ARCHITECTURES, "toy", toys.Toy)
         yield
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield {"precision": "float64"}
 
 
 @pytest.fixture

@@ -33,12 +33,6 @@ class Linear(nn.Module):
         return nn.Dense(10, name="fc")(x.reshape(len(x), -1))
 
 
-@pytest.fixture
-def float64():
-    with jax.enable_x64():
-        yield {"precision": "float64"}
-
-
 @pytest.mark.parametrize(
     ("module", "accumulate"), [(Toy(aux_heads=True), 1), (Toy(), 2), (FlaxLayers(), 1)]
 )

@@ -1,0 +1,254 @@
+"""Whole runs, called from Python."""
+
+import json
+import resource
+import shutil
+import signal
+import struct
+
+import chex
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from etils import epath
+from PIL import Image
+from tensorboardX.proto.event_pb2 import Event
+
+from flax_inception.data.augmentation import Augmentation
+from flax_inception.data.datasets import open_dataset
+from flax_inception.errors import UserError
+from flax_inception.inference.load import load
+from flax_inception.training import folder as run_folder
+from flax_inception.training import journal, loop
+from flax_inception.training.job import train
+from flax_inception.training.recipes import Recipe
+from flax_inception.weights import run
+from tests.training.toys import metrics_of
+
+SHORT = {"steps": 24, "batch_size": 32, "learning_rate": 0.02, "averaging": 0.9, "devices": 2}
+OFTEN = {"log_every": 1, "evaluate_every": 12}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return train("toy", "digits", tmp_path_factory.mktemp("run"), **SHORT, **OFTEN)
+
+
+@pytest.fixture
+def halfway(finished, tmp_path):
+    """The run as a kill at its last step would leave it, and in another place."""
+    folder = shutil.copytree(finished.folder, tmp_path / "moved")
+    (folder / "checkpoints" / "24").rename(folder / "checkpoints" / "24.orbax-checkpoint-tmp")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 25, "lo')
+    return folder
+
+
+def steps_kept(folder):
+    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
+
+
+def write_pictures(folder, classes=("dark", "light"), each=10):
+    random = np.random.default_rng(0)
+    for shade, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for number in range(each):
+            pixels = random.integers(150 * shade, 150 * shade + 100, (12, 10), np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
+def test_a_run_loads_and_every_held_out_image_counts_once(finished):
+    model, held_out = load(finished.folder), open_dataset("digits").held_out
+    chex.assert_trees_all_equal(model.variables, finished.model.variables)
+    images = np.stack([held_out.picture(i) for i in range(len(held_out))])[..., None]
+    labels = np.array([held_out[i][1] for i in range(len(held_out))])
+    logits = jax.jit(model.module.apply)(model.variables, np.float32(images / 127.5 - 1))
+    losses = -jax.nn.log_softmax(logits)[np.arange(len(labels)), labels]
+    assert finished.count == 359  # a prime: no batch and no number of devices divides it
+    assert finished.top1 == np.mean(np.argmax(logits, 1) == labels) > 0.6
+    assert finished.top5 == np.mean((np.argsort(logits)[:, -5:] == labels[:, None]).any(1))
+    assert finished.loss == pytest.approx(float(losses.mean()), rel=1e-5)
+
+
+def test_a_moved_run_resumes_to_the_same_bits_without_repeating_metrics(finished, halfway):
+    resumed = train("toy", "digits", halfway, **SHORT, **OFTEN, checkpoint_every=5)
+    chex.assert_trees_all_equal(resumed.model.variables, finished.model.variables)
+    assert metrics_of(halfway) == metrics_of(finished.folder)
+    assert [step for step, _ in metrics_of(halfway)] == list(range(1, 25))
+    assert steps_kept(halfway) == [15, 20, 24]
+
+
+def test_tensorboard_gets_what_the_json_lines_get(halfway):
+    journal.Journal(epath.Path(halfway), step=12)
+    [file] = (halfway / "tensorboard").iterdir()
+    data, events = file.read_bytes(), []
+    while data:
+        (length,) = struct.unpack("<Q", data[:8])
+        events.append(Event.FromString(data[12 : 12 + length]))
+        data = data[16 + length :]
+    losses = [(e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "loss"]
+    assert losses == metrics_of(halfway) and len(losses) == 12
+
+
+def test_a_bucket_gets_the_metrics_as_whole_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "is_local", lambda path: False)
+    folder = epath.Path(tmp_path)
+    first = journal.Journal(folder, step=0)
+    for step in (1, 2, 3):
+        first.add({"step": step, "loss": 0.5, "time": 0.0})
+    assert journal.read_metrics(folder) == []
+    first.sync()
+    assert [record["step"] for record in journal.read_metrics(folder)] == [1, 2, 3]
+
+
+def test_a_finished_run_is_left_as_it_is(finished, tmp_path, monkeypatch):
+    shutil.copytree(finished.folder, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    again = train("toy", "digits", "run", **SHORT | {"devices": 1})
+    assert again.top1 == finished.top1
+    assert metrics_of("run") == metrics_of(finished.folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed is 0 there and 1 here"),
+        ({"steps": 30}, "steps is 24 there and 30 here"),
+        ({"image_size": 16}, "preprocessing.size is 8 there and 16 here"),
+        ({"options": {"aux_heads": True}}, "aux_heads is False there and True here"),
+        ({"data": "synthetic", "recipe": "digits", "image_size": 8}, "other data"),
+    ],
+)
+def test_other_settings_are_named_and_refused(finished, change, named):
+    before = (finished.folder / "run.json").read_text(), metrics_of(finished.folder)
+    with pytest.raises(UserError, match=named):
+        train("toy", out=finished.folder, **SHORT | change)
+    assert before == ((finished.folder / "run.json").read_text(), metrics_of(finished.folder))
+
+
+def test_two_jobs_cannot_share_a_folder(finished):
+    with (
+        run_folder.claimed(finished.folder, run.read_description(finished.folder)),
+        pytest.raises(UserError, match="Another process is training"),
+    ):
+        train("toy", "digits", finished.folder, **SHORT)
+
+
+def test_another_programs_results_are_not_overwritten(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("theirs")
+    with pytest.raises(UserError, match=r"holds metrics\.jsonl but no run"):
+        train("toy", "digits", tmp_path, **SHORT)
+    assert (tmp_path / "metrics.jsonl").read_text() == "theirs"
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
+    wild = {"optimiser": "sgd", "learning_rate": 1.0, "weight_decay": 1e3, "steps": 40}
+    with pytest.raises(UserError, match="diverged"):
+        train("toy", "digits", tmp_path, **wild, devices=1, log_every=1, checkpoint_every=2)
+    chex.assert_tree_all_finite(run.read_run(tmp_path).variables)
+    assert np.isfinite(metrics_of(tmp_path)).all() and len(metrics_of(tmp_path)) < 40
+
+
+def test_a_full_disk_gets_a_message_and_loses_nothing(finished, halfway, monkeypatch):
+    usual, save = resource.getrlimit(resource.RLIMIT_FSIZE), run.CheckpointWriter.save
+
+    def save_without_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, usual[1]))  # longer files now fail
+        try:
+            save(*arguments)
+            arguments[0].close()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Could not write.*disk"):
+        patch.setattr(run.CheckpointWriter, "save", save_without_room)
+        train("toy", "digits", halfway, **SHORT, **OFTEN)
+    assert run.newest_step(epath.Path(halfway)) == 12
+    resumed = train("toy", "digits", halfway, **SHORT, **OFTEN)
+    chex.assert_trees_all_equal(resumed.model.variables, finished.model.variables)
+
+
+def test_ctrl_c_saves_and_then_interrupts_the_caller(halfway, monkeypatch):
+    def press_at_step_13(progress, step, *_):
+        if step == 13:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(loop.Progress, "update", press_at_step_13)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train("toy", "digits", halfway, **SHORT, **OFTEN)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert steps_kept(halfway) == [12, 14]
+
+
+class Flagged(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=True):
+        x = nn.relu(nn.BatchNorm(use_running_average=not train)(nn.Conv(8, (3, 3))(x) * 20 + 50))
+        return nn.Dense(10)(nn.Dropout(0.1, deterministic=not train)(x.reshape(len(x), -1)))
+
+
+class Modeless(nn.Module):
+    classes: int = 10
+
+    def setup(self):
+        self.dense = nn.Dense(self.classes)
+
+    def __call__(self, x):
+        return self.dense(x.reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("module", [Flagged(), Modeless()])
+def test_a_users_module_trains_and_scores_well_after_one_epoch(module, tmp_path):
+    plain = Recipe(augmentation=Augmentation())
+    result = train(module, "digits", tmp_path, recipe=plain, epochs=1, learning_rate=0.02)
+    assert result.top1 > 0.7
+    assert load(tmp_path, module=module).evaluate("digits").top1 == result.top1
+    with pytest.raises(UserError, match="module of your own"):
+        load(tmp_path)
+
+
+def test_a_module_with_the_wrong_head_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"10 classes.*returns \(1, 7\)"):
+        train(Modeless(7), "digits", tmp_path)
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_fine_tuning_swaps_the_head_and_frozen_means_unchanged(finished, tmp_path, freeze):
+    data = write_pictures(tmp_path / "data")
+    result = train(data=data, out=tmp_path / "run", weights=finished.folder, freeze=freeze)
+    assert result.model.labels == ("dark", "light") and result.top1 == 1
+    assert result.model.preprocessing == finished.model.preprocessing
+    before, after = (
+        [
+            {name: layer for name, layer in collection.items() if name != "fc"}
+            for collection in (model.variables["params"], model.variables["batch_stats"])
+        ]
+        for model in (finished.model, load(tmp_path / "run"))
+    )
+    assert set(jax.tree.leaves(jax.tree.map(np.array_equal, before, after))) == {freeze}
+
+
+def test_fine_tuning_on_the_same_classes_keeps_the_head(finished, tmp_path):
+    gentle = {"steps": 1, "learning_rate": 1e-9, "options": {"aux_heads": True}}
+    assert train(out=tmp_path, weights=finished.model, **gentle).top1 == finished.top1
+
+
+def test_bad_files_are_named_counted_and_left_out(tmp_path, capsys):
+    for split in ("train", "val"):
+        write_pictures(tmp_path / "data" / split, each=4)
+        (tmp_path / "data" / split / "dark" / "0.png").write_bytes(b"")
+    result = train("toy", tmp_path / "data", tmp_path / "run", image_size=8, steps=2)
+    assert len(result.unreadable) == 2 and result.count == 7
+    assert capsys.readouterr().err.count("0.png") == 2
+
+
+def test_the_default_batch_fits_any_devices_and_stays_when_they_change(tmp_path):
+    train(Modeless(), "digits", tmp_path, steps=2, devices=3)
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["batch_size"] == 63
+    assert train(Modeless(), "digits", tmp_path, steps=2).count == 359

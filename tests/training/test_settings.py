@@ -1,0 +1,111 @@
+"""What a run makes of its settings, short of training."""
+
+import signal
+from unittest import mock
+
+import jax
+import pytest
+
+from flax_inception import cli
+from flax_inception.data.datasets import open_dataset
+from flax_inception.errors import UserError
+from flax_inception.training import hosts
+from flax_inception.training.plan import fit_to_devices, make_plan
+from flax_inception.training.recipes import RECIPES, Recipe
+
+
+@pytest.mark.parametrize(
+    ("batch", "devices", "accumulate", "expected"),
+    [(64, None, 1, (64, 4)), (6, None, 1, (6, 3)), (7, None, 1, (7, 1)), (12, None, 2, (12, 3))],
+)
+def test_a_cpu_uses_the_most_devices_that_divide_the_batch(batch, devices, accumulate, expected):
+    recipe = Recipe(batch_size=batch, accumulate=accumulate)
+    assert fit_to_devices(recipe, devices, chosen=True) == expected
+
+
+def test_a_chosen_batch_that_does_not_divide_gets_the_nearest_that_do():
+    with pytest.raises(UserError, match="--batch-size 8 or 12"):
+        fit_to_devices(Recipe(batch_size=10), 4, chosen=True)
+
+
+def test_the_default_batch_grows_to_fill_a_pod(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 64)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert fit_to_devices(Recipe(), None, chosen=False) == (256, 4)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "shape"),
+    [
+        ("googlenet_bn", "digits", (8, 8, 1)),
+        ("lenet", "digits", (32, 32, 1)),
+        ("inception_v3", "synthetic", (299, 299, 3)),
+    ],
+)
+def test_the_image_size_suits_the_data_and_the_network(model, data, shape):
+    plan = make_plan(model, open_dataset(data), RECIPES["digits"], None, {})
+    assert plan.preprocessing.shape == shape
+
+
+def test_holding_out_leaves_the_test_split_unseen():
+    digits = open_dataset("digits")
+    tuning = make_plan(None, digits, Recipe(hold_out=0.25), None, {}).dataset
+    assert len(tuning.train) + len(tuning.held_out) == len(digits.train)
+    assert len(tuning.held_out) == pytest.approx(len(digits.train) / 4, abs=5)
+
+
+def test_epochs_and_steps_override_each_other():
+    assert Recipe(steps=5).override(epochs=2, batch_size=10).total_steps(101) == 21
+    assert Recipe(epochs=2).override(steps=5).total_steps(101) == 5
+
+
+@pytest.fixture
+def initialize(monkeypatch):
+    monkeypatch.setattr(signal, "signal", mock.Mock())
+    monkeypatch.setattr(jax.distributed, "initialize", mock.Mock())
+    return jax.distributed.initialize
+
+
+def test_only_auto_lets_jax_look_for_a_cluster(initialize):
+    hosts.join("127.0.0.1:1234", 2, 1)
+    assert initialize.call_args.kwargs["cluster_detection_method"] == "deactivate"
+    assert initialize.call_args.kwargs["coordinator_bind_address"] == "127.0.0.1:1234"
+    hosts.join("auto")
+    assert "cluster_detection_method" not in initialize.call_args.kwargs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model googlenett", "Did you mean 'googlenet'"),
+        ("--recipe quick", "no recipe 'quick'.*digits"),
+        ("--data nowhere", "not a folder"),
+        ("--weights nothing", "no file, run folder or pretrained tag"),
+        ("--model inception_v3 --image-size 20", "at least 75x75"),
+        ("--model lenet --width 2", "lenet has no option 'width'"),
+        ("--precision int8", "precision must be one of"),
+        ("--batch-size 0", "batch_size must be a whole number above 0"),
+        ("--learning-rate nan", "learning_rate must be above 0"),
+        ("--epochs 1 --steps 1", "not both"),
+        ("--log-every 0", "at least 1"),
+        ("--devices 0", "at least 1"),
+        ("--freeze", "needs pretrained --weights"),
+        ("--processes 2", "need --coordinator"),
+        ("--coordinator 127.0.0.1", "HOST:PORT"),
+        ("--coordinator 127.0.0.1:1234 --processes 2 --process-id 2", "from 0 to N - 1"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_leaves_nothing(
+    arguments, message, tmp_path, monkeypatch, initialize
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["train", *arguments.split()])
+    assert not any(tmp_path.iterdir()) and not initialize.called
+
+
+def test_the_help_names_every_recipe(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--help"])
+    text = capsys.readouterr().out
+    assert all(name in text for name in RECIPES)
