@@ -17,6 +17,8 @@ from flax_inception.training.step import AXIS, Learner
 
 DEVICES = 256
 MESH = AbstractMesh((DEVICES,), (AXIS,))
+CPU_FORM = re.compile(r"\bcpu_form[/)]")  # the named scope that every one of them is under
+CALLBACK = re.compile(r"custom_call @\w*callback|stablehlo\.(send|recv|outfeed)")
 
 
 def spread(*shape, dtype):
@@ -47,7 +49,7 @@ def lowered(traced, platform):
 
 def assert_portable(text):
     assert "stablehlo.convolution" in text
-    assert not re.findall("cpu_form|callback|stablehlo.(?:send|outfeed)", text)
+    assert not CPU_FORM.search(text) and not CALLBACK.search(text)
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +87,12 @@ def test_the_gradient_is_exchanged_in_flat_buffers(step, learner):
     assert len(large) <= 3 and max(large) > 0.99 * parameters
 
 
+def test_a_callback_would_be_found():
+    assert CALLBACK.search(lowered(jax.jit(partial(jax.debug.callback, print)).trace(1), "cpu"))
+
+
 def test_the_same_trace_holds_cpu_forms_for_a_cpu(step):
-    assert "cpu_form" in lowered(step, "cpu")
+    assert CPU_FORM.search(lowered(step, "cpu"))
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda", "cpu"])
@@ -97,6 +103,6 @@ def test_inference_holds_cpu_forms_only_for_a_cpu(learner, platform):
     variables = jax.tree.map(spread_like, learner.shapes | prepared)
     text = lowered(on_every_device(network.forward).trace(variables, images), platform)
     if platform == "cpu":
-        assert "cpu_form" in text
+        assert CPU_FORM.search(text)
     else:
         assert_portable(text)
