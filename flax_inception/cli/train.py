@@ -18,7 +18,10 @@ def _option(help: str, metavar: str = "N") -> Any:
     return Option(help=help, metavar=metavar, show_default=False)
 
 
-Count, Number, Text, Switch = int | None, float | None, str | None, bool | None
+Count = int | None
+Number = float | None
+Text = str | None
+Switch = bool | None
 
 
 def train(
@@ -85,8 +88,7 @@ def train(
     from ..training import hosts, job
 
     runtime.setup(devices)
-    # Orbax logs a traceback for each failure that it goes on to raise.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    _silence_orbax()
     if coordinator is not None:
         hosts.join(*cluster)
     with _leaving_at_once() if coordinator else nullcontext():
@@ -101,6 +103,19 @@ def train(
         print(f"Run:      {folder}")
         print(f"Report:   {folder}/report.html")
         print(f"Try next: {shlex.join(['flax-inception', 'evaluate', folder, data])}")
+
+
+def _silence_orbax() -> None:
+    """When a save fails, Orbax logs tracebacks, and so does each write that it leaves behind.
+    The failure itself is still raised."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    usual = sys.unraisablehook
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
+
+    sys.unraisablehook = report
 
 
 @contextmanager

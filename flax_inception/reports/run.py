@@ -23,8 +23,8 @@ img { max-width: 100% }
 table { border-collapse: collapse }
 td, th { padding: .25em .5em; text-align: left; font-weight: normal; overflow-wrap: anywhere }
 .matrix td, .matrix thead th { text-align: center; min-width: 1.8em; font-size: 13px }
-.mistakes { display: flex; flex-wrap: wrap; gap: 1em }
-figure { margin: 0; width: 148px; font-size: 13px; overflow-wrap: anywhere }
+figure { display: inline-block; vertical-align: top; margin: 0 1em 1em 0; width: 148px }
+figcaption { font-size: 13px; overflow-wrap: break-word }
 small { color: #666 }
 """
 
@@ -64,7 +64,7 @@ def run_report(
 <h1>{escape(name)}: {accuracy:.2%} on {len(scores.labels):,} held-out images</h1>
 <h2>Curves</h2>{_curves(records)}
 <h2>Confusion matrix</h2>{_confusion(scores, classes)}
-<h2>Worst mistakes</h2><div class="mistakes">{_mistakes(scores, classes, held_out)}</div>
+<h2>Worst mistakes</h2>{_mistakes(scores, classes, held_out)}
 <h2>Settings</h2><table>{settings}</table></html>
 """
 
@@ -110,9 +110,9 @@ def _confusion(scores: Predictions, classes: Sequence[str]) -> str:
         count = counts[truth, guess]
         if not count:
             return "<td>"
-        colour = "31 119 180" if truth == guess else "214 39 40"
+        colour = "31, 119, 180" if truth == guess else "214, 39, 40"
         depth = 0.1 + 0.5 * count / totals[truth]
-        return f'<td style="background: rgb({colour} / {depth:.2f})">{count}'
+        return f'<td style="background: rgba({colour}, {depth:.2f})">{count}'
 
     # Columns are headed by the classes' numbers, which the rows explain.
     header = "".join(f"<th>{guess}" for guess in shown)

@@ -85,9 +85,9 @@ class Loop:
         count, staged = self._stage(batches, self.step, pace)
         while True:
             started = time.monotonic()
-            state, history = self.replicas.train(state, staged)
+            state, metrics = self.replicas.train(state, staged)
             upcoming, staged = self._stage(batches, self.step + count, pace)  # while they run
-            history = self.replicas.fetch(history)[:count]
+            history = np.asarray(self.replicas.fetch(metrics))[:count]
             # Hosts must make the same calls, so they share what they saw before they act on it.
             stop, seconds = hosts.largest(max(signals, default=0), time.monotonic() - started)
             pace = int(np.clip(SECONDS_A_CALL * count / seconds, 1, self.replicas.capacity))

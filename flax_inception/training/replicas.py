@@ -21,11 +21,11 @@ MOST_BYTES_A_CALL = 2**27  # of images, on each device
 
 
 class Staged(NamedTuple):
-    """The batches of one call, on the devices. Only the first `count` are filled."""
+    """The batches of one call, on the devices. Only the first `steps` are filled."""
 
-    count: Array
-    images: Array
-    labels: Array
+    steps: Any
+    images: Any
+    labels: Any
 
 
 def run_steps(
@@ -43,7 +43,7 @@ def run_steps(
         return state, history.at[i].set(metrics)
 
     history = jnp.zeros((len(staged.labels), len(METRICS)), learner.dtype)
-    return lax.fori_loop(0, staged.count, step, (state, history))
+    return lax.fori_loop(0, staged.steps, step, (state, history))
 
 
 def statistics_groups(size: int | None, devices: int) -> Groups:

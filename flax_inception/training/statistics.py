@@ -38,7 +38,7 @@ def settled_variables(replicas: Replicas, state: State, batches: Iterable[tuple[
     # A step gives (1 - momentum) * old + momentum * batch, whatever kind of layer takes it.
     # From a huge start that shows the momentum, and from zero it shows the batch's statistic.
     momentum: dict[Any, np.ndarray] = {}
-    measured = []
+    measured: list[dict[Any, np.ndarray]] = []
     for batch in batches:
         staged = replicas.stage([batch])
         if not measured:

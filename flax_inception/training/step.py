@@ -1,7 +1,7 @@
 """The loss and the train step: pure functions of one device's share of the batch."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -61,7 +61,7 @@ class Learner:
     def __init__(
         self, module: nn.Module, recipe: Recipe, preprocessing: Preprocessing, examples: int
     ) -> None:
-        if recipe.precision == "float64" and not jax.config.jax_enable_x64:
+        if recipe.precision == "float64" and jnp.result_type(float) != np.float64:
             raise UserError("Training in float64 needs JAX_ENABLE_X64=1 in the environment.")
         self.module, self.recipe, self.preprocessing = adapt(module), recipe, preprocessing
         self.dtype = np.dtype(np.float64 if recipe.precision == "float64" else np.float32)
@@ -106,7 +106,7 @@ class Learner:
     def logits(self, weights: Weights, images: Array) -> Array:
         """Inference on uint8 images, at the precision of the stored weights."""
         inputs = self.preprocessing.normalise(images).astype(self.dtype)
-        return widen(self.module.apply(self.unpack(weights), inputs))
+        return widen(cast(Array, self.module.apply(self.unpack(weights), inputs)))
 
     def first_state(self, variables: Mapping[str, Any], seed: int) -> State:
         weights = self.pack(variables)
@@ -131,7 +131,7 @@ class Learner:
         # Flax serves any other stream that a module asks for from `params`.
         rngs = {"dropout": key, "params": jax.random.fold_in(key, lax.axis_index(AXIS))}
 
-        def loss_of(learned: Tree) -> tuple[Array, tuple[Array, Tree]]:
+        def loss_of(learned: Tree) -> tuple[Array, Any]:
             logits, changed = self.module.apply(
                 merge(learned, *others),
                 inputs,
@@ -173,7 +173,7 @@ class Learner:
     def _initialise(self, seed: Array) -> Tree:
         images = jnp.zeros((1, *self.preprocessing.shape), jnp.float32)
         with plain():  # quicker to trace, and the variables are the same
-            return self.module.init(jax.random.key(seed), images)
+            return nn.unbox(self.module.init(jax.random.key(seed), images))
 
     def _role(self, path: tuple[str, ...]) -> str:
         if self.recipe.freeze:

@@ -6,6 +6,7 @@ training. Both are host arrays, so they open on any devices.
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -78,12 +79,8 @@ def read_description(folder: epath.Path) -> Description:
     try:
         fields = json.loads(file.read_text())
         if (version := fields.pop("format")) == FORMAT:
-            stored = fields.pop("preprocessing").items()
-            preprocessing = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}
-            labels = tuple(fields.pop("labels"))
-            return Description(
-                **fields, preprocessing=Preprocessing(**preprocessing), labels=labels
-            )
+            preprocessing = Preprocessing(**_with_tuples(fields.pop("preprocessing")))
+            return Description(**_with_tuples(fields), preprocessing=preprocessing)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} is damaged, or describes no training run: {error}") from error
     raise UserError(
@@ -165,12 +162,18 @@ def writing_to(folder: epath.Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError) as error:  # TensorStore raises ValueError
-        cause = str(error).split(" [")[0]  # what follows is the library's source location
+    except (OSError, ValueError) as error:
+        # TensorStore raises a long ValueError, with the system's error number somewhere in it.
+        number = re.search(r"os_error_code='(\d+)'", str(error))
+        cause = os.strerror(int(number[1])) if number else error
         raise UserError(
             f"Could not write to {folder}: {cause}. Its complete checkpoints are intact. "
             "If the disk is full, free some space; the same command then resumes."
         ) from error
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
 
 
 def _rank(metrics: Mapping[str, float | None]) -> float:

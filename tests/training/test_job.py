@@ -151,6 +151,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     assert np.isfinite(metrics_of(tmp_path)).all() and len(metrics_of(tmp_path)) < 40
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's writes
 def test_a_full_disk_gets_a_message_and_loses_nothing(finished, halfway, monkeypatch):
     usual, save = resource.getrlimit(resource.RLIMIT_FSIZE), run.CheckpointWriter.save
 
@@ -162,7 +163,7 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(finished, halfway, monkeyp
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Could not write.*disk"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=": File too large. Its"):
         patch.setattr(run.CheckpointWriter, "save", save_without_room)
         train("toy", "digits", halfway, **SHORT, **OFTEN)
     assert run.newest_step(epath.Path(halfway)) == 12
