@@ -60,7 +60,7 @@ def watching(title: str) -> Iterator[Callable[[int, int, Sequence[str]], None]]:
 
     from ..reports.text import printable
 
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)
     progress = Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

@@ -24,6 +24,16 @@ class Prediction(NamedTuple):
     probability: float
 
 
+class Request(NamedTuple):
+    """What to run and how, in the order of `Model.stream`'s arguments."""
+
+    source: Source
+    precision: Precision
+    calibration: Images | None
+    crops: int
+    watch: bulk.Watcher | None
+
+
 class Classifier(ABC):
     """`precision` and `calibration` are as in `Model.compile`, but int8 calibrates on the first
     pictures if given none. `crops` is 1, 10 or 144, whose probabilities are averaged.
@@ -34,14 +44,7 @@ class Classifier(ABC):
     trained_on: str | None  # the fingerprint of a run's data
 
     @abstractmethod
-    def _all_logits(
-        self,
-        source: Source,
-        precision: Precision,
-        calibration: Images | None,
-        crops: int,
-        watch: bulk.Watcher,
-    ) -> Iterator[bulk.Outputs]:
+    def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
         """Logits as [pictures, opinions, classes], with an opinion for each crop and model."""
 
     def predict(
@@ -78,7 +81,8 @@ class Classifier(ABC):
         if top < 1:
             raise UserError(f"top must be at least 1, not {top}.")
         source = as_source(images)
-        for outputs in self._log_probabilities(source, precision, calibration, crops, watch):
+        request = Request(source, precision, calibration, crops, watch)
+        for outputs in self._log_probabilities(request):
             for index, row in zip(outputs.indices.tolist(), outputs.values, strict=True):
                 best = np.argsort(-row, kind="stable")[:top].tolist()
                 predictions = [Prediction(i, self.labels[i], float(np.exp(row[i]))) for i in best]
@@ -102,19 +106,12 @@ class Classifier(ABC):
         dataset = open_dataset(data)
         classes = match_classes(dataset, self.labels, self.wordnet_ids)
         source = dataset.to_score(self.trained_on, held_out)
-        outputs = self._log_probabilities(source, precision, calibration, crops, watch)
+        outputs = self._log_probabilities(Request(source, precision, calibration, crops, watch))
         return score(outputs, classes, self.labels)
 
-    def _log_probabilities(
-        self,
-        source: Source,
-        precision: Precision,
-        calibration: Images | None,
-        crops: int,
-        watch: bulk.Watcher,
-    ) -> Iterator[bulk.Outputs]:
-        check_count(crops)
-        for outputs in self._all_logits(source, precision, calibration, crops, watch):
+    def _log_probabilities(self, request: Request) -> Iterator[bulk.Outputs]:
+        check_count(request.crops)
+        for outputs in self._all_logits(request):
             logits = outputs.values.astype(np.float64)
             if not np.isfinite(logits).all():
                 raise UserError("The model's logits are not finite: its weights are damaged.")

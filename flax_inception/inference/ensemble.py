@@ -4,12 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..data.sources import Source
 from ..errors import UserError
 from . import bulk
-from .classifier import Classifier
-from .compile import Precision
-from .inputs import Images
+from .classifier import Classifier, Request
 from .model import Model
 
 
@@ -24,20 +21,12 @@ class Ensemble(Classifier):
         self.wordnet_ids = next((m.wordnet_ids for m in self.models if m.wordnet_ids), None)
         self.trained_on = next((m.trained_on for m in self.models if m.trained_on), None)
 
-    def _all_logits(
-        self,
-        source: Source,
-        precision: Precision,
-        calibration: Images | None,
-        crops: int,
-        watch: bulk.Watcher,
-    ) -> Iterator[bulk.Outputs]:
-        size = min(bulk.batch_size(model.preprocessing.size, crops) for model in self.models)
+    def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
+        size = min(bulk.batch_size(m.preprocessing.size, request.crops) for m in self.models)
+        unwatched = request._replace(watch=None)  # a bad file is named once
         streams = [
-            model.stream(
-                "logits", source, precision, calibration, crops, None if n else watch, size
-            )
-            for n, model in enumerate(self.models)
+            model.stream("logits", *(unwatched if number else request), size)
+            for number, model in enumerate(self.models)
         ]
         for opinions in zip(*streams, strict=True):
             yield opinions[0]._replace(values=np.concatenate([o.values for o in opinions], 1))

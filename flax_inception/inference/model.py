@@ -20,7 +20,7 @@ from ..layers.foreign import adapt
 from ..weights.file import write_file
 from ..weights.stored import StoredModel
 from . import bulk
-from .classifier import Classifier
+from .classifier import Classifier, Request
 from .compile import Precision, compile_network
 from .inputs import Images, as_source, check_batch
 
@@ -111,15 +111,8 @@ class Model(Classifier):
         size = batch_size or bulk.batch_size(self.preprocessing.size, crops)
         return bulk.stream(run, self.preprocessing, source, size, crops, watch)
 
-    def _all_logits(
-        self,
-        source: Source,
-        precision: Precision,
-        calibration: Images | None,
-        crops: int,
-        watch: bulk.Watcher,
-    ) -> Iterator[bulk.Outputs]:
-        return self.stream("logits", source, precision, calibration, crops, watch)
+    def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
+        return self.stream("logits", *request)
 
     def _gather(
         self, output: str, images: Images, precision: Precision, calibration: Images | None
