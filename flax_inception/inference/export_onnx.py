@@ -1,7 +1,8 @@
 """A network as an ONNX graph, converted by jax2onnx and checked in ONNX Runtime."""
 
+import os
 from collections.abc import Callable
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 import flax.linen as nn
@@ -20,12 +21,15 @@ TOLERANCE = 1e-3  # of the largest logit: far above rounding, and far below a wr
 
 def to_onnx(model: Model) -> bytes:
     """The serialised graph, from any number of preprocessed `images` to their `logits`."""
-    for package in ("jax2onnx", "onnxruntime"):
-        if not find_spec(package):
-            raise UserError(
-                f"ONNX export needs {package}. Install flax-inception with its extra [onnx]."
-            )
-    import jax2onnx
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use
+    try:
+        # The converter needs Flax's NNX, which lags behind the newest JAX.
+        jax2onnx, *_ = map(import_module, ("jax2onnx", "onnxruntime", "flax.nnx"))
+    except ImportError as error:
+        raise UserError(
+            f"ONNX export cannot load its converter: {error}. "
+            "Install flax-inception with its extra [onnx], which picks versions that fit."
+        ) from error
 
     with nn.intercept_methods(_pool_through_flax):
         graph = jax2onnx.to_onnx(

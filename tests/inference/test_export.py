@@ -1,6 +1,7 @@
 """Exported files, run by JAX or ONNX Runtime alone."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -190,6 +191,14 @@ def test_an_unknown_format_and_a_missing_extra_are_named(lenet, tmp_path, monkey
     with pytest.raises(fi.UserError, match="Choose safetensors, stablehlo or onnx"):
         export(lenet, tmp_path / "model", "tflite")
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    with pytest.raises(fi.UserError, match=r"needs jax2onnx.*\[onnx\]"):
+    with pytest.raises(fi.UserError, match=r"jax2onnx.*\[onnx\]"):
         export(lenet, tmp_path / "model", "onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_telemetry_is_off_before_the_converter_loads(lenet, tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setitem(sys.modules, "jax2onnx", None)  # so that nothing loads, even on a failure
+    with pytest.raises(fi.UserError):
+        export(lenet, tmp_path / "model", "onnx")
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
