@@ -12,6 +12,7 @@ import numpy as np
 from ..data.sources import Subset
 from ..errors import UserError
 from ..layers import activations
+from ..ops import compiling_for
 from ..weights.layout import torch_name
 from ..weights.pytorch import require
 from ..weights.twins import evaluation_copy, to_twin
@@ -102,7 +103,8 @@ def compare(
     twin = evaluation_copy(twin, getattr(torch, precision))
     worst: dict[str, LayerError] = {}
     # Left alone, a GPU or a TPU rounds the factors of float32 products.
-    with jax.enable_x64(precision == "float64"), jax.default_matmul_precision("highest"):
+    full = jax.default_matmul_precision("highest")
+    with full, jax.enable_x64(precision == "float64"), compiling_for(jax.default_backend()):
         variables = jax.device_put(model.variables)
         for batch in _batches(model, images):
             ours = _outputs(model.module, variables, batch.astype(precision))

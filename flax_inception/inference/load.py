@@ -43,6 +43,8 @@ def from_torch(
     """
     if hasattr(source, "state_dict"):
         stored = from_module(source)
+        if transform_input and "transform_input" not in stored.options:
+            raise UserError("This module does not transform its input. Pass its state dict.")
     else:
         stored = from_state_dict(state_dict_in(source), transform_input=transform_input)
     if preprocessing is not None:
@@ -60,6 +62,11 @@ def to_torch(model: Model) -> Any:
 
 
 def _read(source: str | os.PathLike[str]) -> StoredModel:
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(
+            f"load takes a tag or a path, not a {type(source).__name__}. "
+            "from_torch takes PyTorch's modules and state dicts."
+        )
     if isinstance(source, str) and (tag := source.removeprefix("timm/")) in TAGS:
         return read_tag(tag)
     path = Path(source).expanduser()

@@ -1,14 +1,15 @@
 """The output of every layer of a PyTorch module, under the names of ours."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..weights.recognise import RELEASED, find_network, usual_name
+from ..errors import UserError
+from ..weights.recognise import find_network, usual_name
 
 RELUS = (torch.nn.functional.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_)
 
@@ -56,7 +57,7 @@ def layer_outputs(
     Images and outputs are channels-last. A layer that started and gave no tensor has None.
     """
     prefix = ""
-    if architecture in RELEASED:
+    with suppress(UserError):  # a network of the user's own has no prefix to find
         _, prefix = find_network({key: value.shape for key, value in module.state_dict().items()})
     recorder, failure = _Recorder(), None
     with ExitStack() as stack:

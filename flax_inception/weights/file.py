@@ -56,7 +56,8 @@ def read_arrays(path: Path) -> tuple[StateDict, dict[str, str]]:
     if start[8:] == b"{":
         try:
             with safe_open(path, "numpy") as tensors:
-                return tensors.get_tensors(), tensors.metadata() or {}
+                arrays = {key: tensors.get_tensor(key) for key in tensors.offset_keys()}
+                return arrays, tensors.metadata() or {}
         except (SafetensorError, TypeError, AttributeError) as error:
             raise UserError(
                 f"Cannot read {path}: {error}. If it is incomplete, copy or download it again."

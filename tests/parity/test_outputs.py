@@ -61,4 +61,3 @@ def test_every_layer_equals_pytorch(pair, path, dtype, tolerance):
     errors = {row.name: row.relative for row in comparison.layers}
     assert errors.keys() >= {*layers.split(), *BLOCKS.get(name, []), "logits"}
     assert max(errors.values()) < tolerance, str(comparison)
-    print(name, dtype, max(errors.values()))

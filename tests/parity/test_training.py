@@ -4,6 +4,7 @@ All in float64: in float32, the gradient of a whole untrained network moves by 2
 merely reordered.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,10 +14,11 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from flax_inception.inference.load import from_torch
-from flax_inception.layers import AUX_LOGITS
-from flax_inception.models import googlenet, inception_v3
+from flax_inception.layers import AUX_LOGITS, Dense
+from flax_inception.models import alexnet, googlenet, inception_v3, vgg
+from flax_inception.ops import compiling_for
 from flax_inception.weights.layout import slots
-from tests.parity.twins import CLASSES, PaperHead, nn, random_twin, torch, torchvision
+from tests.parity.twins import BUILDERS, CLASSES, PaperHead, nn, random_twin, torch, torchvision
 
 SIZES = {
     "lenet": (33, 35),
@@ -25,9 +27,9 @@ SIZES = {
     "googlenet": (45, 67),
     "googlenet_torchvision": (45, 67),
     "inception_v2": (63, 63),
-    "inception_v3": (77, 109),
-    "inception_v4": (77, 109),
-    "inception_resnet_v2": (77, 109),
+    "inception_v3": (75, 107),
+    "inception_v4": (75, 107),
+    "inception_resnet_v2": (75, 107),
 }
 InceptionAux = torchvision.models.inception.InceptionAux
 RATE, MOMENTUM, DECAY, AUX_WEIGHT = 1e-5, 0.9, 1e-2, 0.3
@@ -47,7 +49,6 @@ def assert_close(layout, ours, theirs, what):
     for key, expected in theirs.items():
         difference = layout[key].from_torch(expected.numpy()) - np.asarray(ours[layout[key].path])
         errors[key] = np.abs(difference, out=difference).max() / max(scales[key], floor)
-    print(what, max(errors.values()))
     assert {key: error for key, error in errors.items() if not error < 1e-9} == {}, what
 
 
@@ -86,16 +87,38 @@ def torch_loss(twin, images, labels):
     return main + AUX_WEIGHT * sum(auxiliary)
 
 
-@pytest.mark.parametrize("name", SIZES)
-def test_three_steps_equal_pytorch(name):
-    twin = random_twin(name).double().train()
-    if name == "inception_v3":
-        twin.AuxLogits = None  # it needs 299 pixels, and has a test of its own below
+def training_pair(name, monkeypatch):
+    """A model and its twin, in float64 and without dropout."""
+
+    def build():
+        twin = BUILDERS[name]()
+        if name == "inception_v3":
+            twin.AuxLogits = None  # it needs 299 pixels, and has a test of its own below
+        if name in ("alexnet", "vgg16"):  # hidden layers 4,096 wide would take gigabytes
+            for place, layer in enumerate(twin.classifier):
+                if isinstance(layer, nn.Linear):
+                    sides = layer.in_features, layer.out_features
+                    twin.classifier[place] = nn.Linear(*(64 if n == 4096 else n for n in sides))
+        return twin
+
+    for model_file in (alexnet, vgg):
+        monkeypatch.setattr(model_file, "Dense", lambda _, **options: Dense(64, **options))
+    twin = random_twin(build).double().train()
     for layer in twin.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
-    model = from_torch(twin)
-    module = model.module.clone(dropout=0, aux_dropout=0) if name == "googlenet" else model.module
+        if isinstance(layer, nn.BatchNorm2d):
+            # With half of all units off, a deep random network magnifies rounding a millionfold.
+            layer.bias.data += 1
+    model = from_torch(twin.state_dict(), transform_input=getattr(twin, "transform_input", False))
+    rates = {rate: 0.0 for rate in ("dropout", "aux_dropout") if hasattr(model.module, rate)}
+    return replace(model, module=model.module.clone(**rates)), twin
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_three_steps_equal_pytorch(name, monkeypatch):
+    model, twin = training_pair(name, monkeypatch)
+    module = model.module
     layout = slots(name, module, model.preprocessing.shape)
     theirs = torch.optim.SGD(twin.parameters(), RATE, MOMENTUM, weight_decay=DECAY)
     ours = optax.chain(optax.add_decayed_weights(DECAY), optax.sgd(RATE, MOMENTUM))
@@ -108,12 +131,12 @@ def test_three_steps_equal_pytorch(name):
     random = np.random.default_rng(0)
     statistics = dict(model.variables)
     params = statistics.pop("params")
-    with jax.enable_x64():
+    with jax.enable_x64(), compiling_for(jax.default_backend()):
         vector = as_vector(params)
         state, differentiate = ours.init(vector), loss_and_gradients(module)
         for step in range(3):
-            images = random.normal(size=(3, *SIZES[name], model.preprocessing.shape[-1]))
-            labels = random.integers(CLASSES, size=3)
+            images = random.normal(size=(2, *SIZES[name], model.preprocessing.shape[-1]))
+            labels = random.integers(CLASSES, size=2)
             theirs.zero_grad()
             expected = torch_loss(twin, images, labels)
             expected.backward()

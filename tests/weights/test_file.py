@@ -65,6 +65,7 @@ def test_the_format_is_the_documented_one(path):
             "labels": list(LABELS),
             "wordnet_ids": ["n1", "n2", "n3"],
             "batches_tracked": {},
+            "trained_on": None,
         }
 
 

@@ -145,6 +145,13 @@ def test_several_state_dicts_are_not_guessed_between(lenet):
         from_torch("model.pth")
 
 
+def test_arguments_meant_for_something_else_are_refused(lenet):
+    with pytest.raises(fi.UserError, match="from_torch takes"):
+        load(lenet)
+    with pytest.raises(fi.UserError, match="does not transform its input"):
+        from_torch(lenet, transform_input=True)
+
+
 def test_auxiliary_heads_may_be_there_or_not_but_not_in_part(googlenet):
     state = googlenet.state_dict()
     without = {key: value for key, value in state.items() if not key.startswith("aux")}
