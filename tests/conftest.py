@@ -21,3 +21,8 @@ def imagenet_200():
     if "IMAGENET_200" not in os.environ:
         pytest.skip("IMAGENET_200 does not name the folder of 200 ImageNet photos")
     return Path(os.environ["IMAGENET_200"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..layers import activations
 from ..layers.preparing import PREPARED, RANGES
 from ..ops import compiling_for
+from ..runtime import compiler_options
 
 Precision = Literal["float32", "bfloat16", "int8"]
 Variables = Mapping[str, Any]
@@ -24,7 +25,6 @@ Images = np.ndarray | Array
 CPU_PIXELS = 4 * 224 * 224
 ACCELERATOR_PIXELS = 256 * 299 * 299
 MOST_IMAGES = 256
-WEIGHTS_AN_IMAGE = 4_000_000  # more, and a CPU would wait for memory: it takes more images then
 SPLIT = PartitionSpec("batch")
 
 
@@ -40,7 +40,7 @@ def compile_network(
     variables = jax.device_put(variables)
     if precision == "int8":
         assert calibration is not None
-        variables = {**variables, RANGES: network.ranges(variables, calibration)}
+        variables = {**variables, **network.ranges(variables, calibration)}
     return Compiled(network, variables)
 
 
@@ -49,18 +49,18 @@ class Inference:
 
     def __init__(self, module: nn.Module, precision: Precision, output: str, platform: str) -> None:
         self.module, self.output, self.platform = module, output, platform
-        self.dtype = jnp.bfloat16 if precision == "bfloat16" else jnp.float32
+        self.dtype = jnp.float32 if precision == "float32" else jnp.bfloat16  # between layers
 
     def ranges(self, variables: Variables, images: np.ndarray) -> Any:
-        """The least and the greatest value that each image brings to each layer."""
+        """The collection of what these images bring to each layer, which int8 is scaled by."""
 
         @jax.jit
         def measure(variables: Variables, image: Array) -> Any:
             with self._tracing():
-                return self.module.apply(variables, image[None], mutable=RANGES)[1].get(RANGES, {})
+                return self.module.apply(variables, image[None], mutable=RANGES)[1]
 
         each = jax.device_get([measure(variables, image) for image in images])
-        return jax.tree.map(lambda *ranges: np.concatenate(ranges, axis=1), *each)
+        return jax.tree.map(lambda *ranges: np.concatenate(ranges), *each)
 
     def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
         """The collection of folded kernels, in the forms that suit batches of `shape`."""
@@ -70,7 +70,7 @@ class Inference:
     def forward(self, variables: Variables, images: Array) -> Array:
         with self._tracing():
             if self.output == "logits":
-                y = self.module.apply(variables, images.astype(self.dtype))
+                y: Any = self.module.apply(variables, images.astype(self.dtype))
             else:
                 y = activations(self.module, variables, images.astype(self.dtype))[self.output]
         return y.astype(jnp.float32)
@@ -96,7 +96,8 @@ class Program:
         on_host = jax.device_get({**variables, **prepared})
         self._variables = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
         specs: dict[str, Any] = {"in_specs": (PartitionSpec(), SPLIT), "out_specs": SPLIT}
-        self._run = jax.jit(jax.shard_map(network.forward, mesh=mesh, check_vma=False, **specs))
+        forward = jax.shard_map(network.forward, mesh=mesh, check_vma=False, **specs)
+        self._run = jax.jit(forward, compiler_options=compiler_options(network.platform))
 
     def __call__(self, images: Images) -> Array:
         """The outputs for up to `size` images, and for the padding that fills the call."""
@@ -110,7 +111,6 @@ class Compiled:
 
     def __init__(self, network: Inference, variables: Variables) -> None:
         self._network, self._variables = network, variables
-        self._weights = sum(leaf.size for leaf in jax.tree.leaves(variables))
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def __call__(self, images: Images) -> Array:
@@ -127,11 +127,8 @@ class Compiled:
     def _program(self, shape: tuple[int, ...]) -> Program:
         count, pixels = shape[0], shape[1] * shape[2]
         devices = jax.local_devices()[: _power_of_two(count)]
-        if self._network.platform == "cpu":
-            share = max(CPU_PIXELS // pixels, min(self._weights // WEIGHTS_AN_IMAGE, 1), 1)
-        else:
-            share = max(ACCELERATOR_PIXELS // pixels, 1)
-        share = _power_of_two(min(share, MOST_IMAGES, count / len(devices)))
+        budget = CPU_PIXELS if self._network.platform == "cpu" else ACCELERATOR_PIXELS
+        share = _power_of_two(min(max(budget // pixels, 1), MOST_IMAGES, count / len(devices)))
         key = (len(devices), share, *shape[1:])
         if key not in self._programs:
             self._programs[key] = Program(self._network, self._variables, devices, key[1:])

@@ -37,9 +37,8 @@ class Dense(nn.Module):
         if self.relu and (ready := prepared(self, pixel, POINT, lambda: (kernel, bias))):
             y = widen(ready.kernel.convolve(pixel, POINT)[:, 0, 0])
         else:
-            y = jnp.dot(
-                pixel[:, 0, 0], kernel[0, 0].astype(x.dtype), preferred_element_type=wide(x.dtype)
-            )
+            matrix = kernel[0, 0].astype(x.dtype)
+            y = jnp.dot(pixel[:, 0, 0], matrix, preferred_element_type=wide(x.dtype))
         y += bias.astype(y.dtype)[None]
         return jax.nn.relu(y).astype(x.dtype) if self.relu else y
 

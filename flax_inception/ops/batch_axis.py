@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ from jax import Array, lax
 from .dtypes import widen
 
 
-class BatchAxis(NamedTuple):
+@dataclass(frozen=True)
+class BatchAxis:
     """The mapped axis that splits the batch (None for a whole batch), and its groups of devices."""
 
     name: str | None = None

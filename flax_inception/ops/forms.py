@@ -38,6 +38,7 @@ def with_cpu_form(cpu_form: Callable[..., Any]) -> Callable[[Operation], Operati
     def decorate(plain_form: Operation) -> Operation:
         @partial(jax.jit, static_argnums=0)  # so that layers of one shape share one trace
         def choose(settings: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
+            arrays = _varying_alike(arrays)
             cpu = jax.named_scope("cpu_form")(partial(cpu_form, **dict(settings)))
             if _platform.value == "cpu":
                 return cpu(*arrays)
@@ -53,3 +54,12 @@ def with_cpu_form(cpu_form: Callable[..., Any]) -> Callable[[Operation], Operati
         return cast(Operation, operation)
 
     return decorate
+
+
+def _varying_alike(arrays: Any) -> Any:
+    """Under `shard_map`, a custom gradient needs the weights marked as varying like the batch."""
+    varying = jax.tree.map(lambda x: jax.typeof(x).manual_axis_type.varying, arrays)
+    axes = frozenset().union(*jax.tree.leaves(varying))
+    return jax.tree.map(
+        lambda x, own: lax.pcast(x, tuple(axes - own), to="varying"), arrays, varying
+    )

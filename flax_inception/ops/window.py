@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ..errors import UserError
 
@@ -55,10 +56,12 @@ class Window(NamedTuple):
         )
         return height, width
 
-    def convolve(self, x: Array, kernel: Array) -> Array:
+    def convolve(self, x: Array, kernel: Array, sums: DTypeLike | None = None) -> Array:
         """XLA's own convolution with an [H, W, C, K] kernel."""
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(x, kernel, strides, self.padding, dimension_numbers=layout)
+        return lax.conv_general_dilated(
+            x, kernel, strides, self.padding, dimension_numbers=layout, preferred_element_type=sums
+        )
 
 
 POINT = Window((1, 1), 1, ((0, 0), (0, 0)))  # a 1x1 convolution's

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from functools import partial
 
 import jax
@@ -16,21 +15,17 @@ from .product import product
 from .tiles import PATCH
 
 # Costs, in the time of one float32 multiply-add inside a large matrix product.
-TRANSFORM = int(
-    os.environ.get("TR", 50)
-)  # to gather and transform one channel of one of a tile's points
-GATHER = 8  # to copy one narrow value into a patch
-FETCH = int(os.environ.get("FE", 25))  # to bring one float32 weight from memory
-# Winograd's rounding error grows with the points of a tile; these keep it under 1e-5 a layer.
-MOST_POINTS = {
-    1: 12,
-    2: int(os.environ.get("MP", 8)),
-}  # along each axis, for a kernel with one long axis or two
+TRANSFORM = 50  # to gather and transform one channel of one of a tile's points
+GATHER = 8  # to copy one bfloat16 value into a patch
+FETCH = 25  # to bring one float32 weight from memory
+# Rounding error grows with the points along a tile's side. These limits, for a kernel with one
+# long side or two, keep it near 1e-5 of a layer's largest output.
+MOST_POINTS = {1: 12, 2: 8}
 
 
 def choose_tile(x: Array, features: int, window: Window) -> Pair:
     """The tile of outputs that makes this convolution cheapest."""
-    if window.stride > 1 or window.size == (1, 1) or x.dtype == jnp.int8:
+    if window.stride > 1 or window.size == (1, 1):
         return PATCH
     channels, output = x.shape[-1], window.output(x.shape)
 
@@ -45,13 +40,13 @@ def choose_tile(x: Array, features: int, window: Window) -> Pair:
         return products
 
     most = MOST_POINTS[sum(r > 1 for r in window.size)]
-    sides = (range(2, most + 2 - r) if r > 1 else [1] for r in window.size)
-    return min([PATCH, *itertools.product(*sides)], key=cost)
+    rows, columns = (range(2, most + 2 - r) if r > 1 else [1] for r in window.size)
+    return min([PATCH, *itertools.product(rows, columns)], key=cost)
 
 
 def _patches_pay(x: Array) -> bool:
-    """XLA's own convolution is as quick as a float32 product, but no quicker in bfloat16."""
-    return x.dtype.itemsize < 4 and x.shape[-1] >= 16
+    """XLA's own convolution wins on few channels, and gains nothing from bfloat16."""
+    return x.shape[-1] >= (16 if x.dtype == jnp.bfloat16 else 64)
 
 
 def arrange(kernel: Array, tile: Pair) -> Array:

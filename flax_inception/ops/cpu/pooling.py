@@ -13,10 +13,17 @@ from .fusion import apart
 from .taps import OUTSIDE, Taps, take
 
 
+def _ordered(bits: Array) -> Array:
+    """Maps a bfloat16's bits to an integer of the same order, and back."""
+    return bits ^ ((bits >> 15) & 0x7FFF)
+
+
 def _maximum(taps: Taps, x: Array) -> Array:
     # A tap in the padding repeats a neighbour, which changes no maximum.
-    views = (widen(take(x, places)) for places in taps.reads(clamp=True))
-    return reduce(lax.max, views).astype(x.dtype)
+    views = (take(x, places) for places in taps.reads(clamp=True))
+    if x.dtype == jnp.bfloat16:  # which a CPU cannot compare without converting
+        return _ordered(reduce(lax.max, (_ordered(v.view(np.int16)) for v in views))).view(x.dtype)
+    return reduce(lax.max, views)
 
 
 def _winner(taps: Taps, x: Array, y: Array) -> Array:

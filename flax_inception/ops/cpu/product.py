@@ -5,10 +5,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..dtypes import wide
+from .fusion import apart
 
 
 def _contract(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, preferred_element_type=wide(a.dtype))
+
+
+def sum_over_rows(a: Array, b: Array) -> Array:
+    """`a.T @ b`. XLA transposes the left operand slowly, so the narrower one goes there."""
+    if a.shape[-1] > b.shape[-1]:
+        return apart(jnp.matrix_transpose, sum_over_rows(b, a))
+    return _contract("...mc,...mk->...ck", a, b)
 
 
 @jax.custom_vjp
@@ -25,7 +33,7 @@ def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Ar
     gradient = gradient.astype(a.dtype)
     return (
         _contract("mk,ck->mc", gradient, b.astype(a.dtype)).astype(a.dtype),
-        _contract("mc,mk->ck", a, gradient).astype(b.dtype),
+        sum_over_rows(a, gradient).astype(b.dtype),
     )
 
 

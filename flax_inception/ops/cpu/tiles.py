@@ -4,14 +4,12 @@ A tile of one output is a patch, which meets the kernel in one matrix product. L
 Winograd's form.
 """
 
-import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from ..dtypes import widen
 from ..window import Pair, Window
@@ -21,10 +19,11 @@ from .product import product
 from .taps import OUTSIDE, Taps, take
 
 PATCH = (1, 1)
-TILES_A_TURN = int(os.environ.get("TT", 64))
-PATCH_BYTES_A_TURN = int(os.environ.get("PB", 2**19))
+# What one turn of the loop takes on, so that its work stays in a core's own cache.
+TILES_A_TURN = 50
+PATCH_BYTES_A_TURN = 2**19
 # The backward loop adds to the kernel's whole gradient at each turn, so it takes fewer turns.
-BACKWARD_TURNS_MERGED = int(os.environ.get("BM", 4))
+BACKWARD_TURNS_MERGED = 4
 
 
 class Tiling(NamedTuple):
@@ -41,7 +40,7 @@ class Tiling(NamedTuple):
         inputs, outputs = Taps.of(window, x.shape).tiled(tile)
         patches = PATCH_BYTES_A_TURN // (inputs.size * x.shape[-1] * x.dtype.itemsize)
         a_turn = merged * (max(patches, 4 * TILES_A_TURN) if tile == PATCH else TILES_A_TURN)
-        return cls(inputs, outputs, window.size, tile, max(round(inputs.steps / a_turn), 1))
+        return cls(inputs, outputs, window.size, tile, max(-(-inputs.steps // a_turn), 1))
 
     @property
     def a_turn(self) -> int:
@@ -51,8 +50,8 @@ class Tiling(NamedTuple):
         """The pixels of each turn: [turns, tiles, taps] for patches, else [turns, taps, tiles]."""
         places = np.full((taps.size, self.turns * self.a_turn), OUTSIDE, np.int32)
         places[:, : taps.steps] = taps.reads().reshape(taps.size, -1)
-        places = places.reshape(taps.size, self.turns, self.a_turn)
-        return places.transpose((1, 2, 0) if self.tile == PATCH else (1, 0, 2))
+        dealt = places.reshape(taps.size, self.turns, self.a_turn)
+        return dealt.transpose((1, 2, 0) if self.tile == PATCH else (1, 0, 2))
 
     def multiply(self, pixels: Array, kernel: Array) -> Array:
         """One turn's output tiles."""
@@ -73,11 +72,11 @@ class Tiling(NamedTuple):
         return sum(map(widen, others), widen(first))
 
 
-def convolve(x: Array, kernel: Array, window: Window, tile: Pair, fill: ArrayLike = 0) -> Array:
-    """The wide sums of `x`, padded with `fill`, and a kernel that is transformed for `tile`."""
+def convolve(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
+    """The wide sums of `x` and a kernel that is transformed for `tile`."""
     tiling = Tiling.of(x, window, tile)
     table = tiling.table(tiling.inputs)
-    tiles = lax.map(lambda places: tiling.multiply(apart(take, x, places, fill), kernel), table)
+    tiles = lax.map(lambda places: tiling.multiply(apart(take, x, places), kernel), table)
     return tiling.assemble(tiles, tiling.outputs)
 
 
@@ -87,7 +86,7 @@ def gradients(
     """The gradients of `convolve`. It gathers the tiles again, which is quicker than storing."""
     tiling = Tiling.of(x, window, tile, BACKWARD_TURNS_MERGED)
 
-    def turn(total: Array, places: tuple[Array, Array]) -> tuple[Array, Array]:
+    def turn(total: Array, places: Any) -> tuple[Array, Array]:
         _, pull = jax.vjp(tiling.multiply, apart(take, x, places[0]), kernel)
         for_pixels, for_kernel = pull(widen(take(gradient, places[1])))
         return total + for_kernel, for_pixels

@@ -1,0 +1,227 @@
+"""What the speed benchmark times: this package and its peers, each in a process of its own.
+
+A contender is built from the files that `prepare` leaves in a folder. It is a function that does
+one piece of work to the end, and returns the number of images and its logits or first loss.
+"""
+
+import importlib.util
+import json
+import resource
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+RATE, AUX_WEIGHT = 1e-4, 0.3
+STEPS_A_CALL = 10  # as `train` makes by default, from one logged step to the next
+
+
+def prepare(folder, name, batch, size):
+    """Write one network with seeded weights in each peer's format, and a batch for it."""
+    import jax
+    import torch
+
+    import flax_inception as fi
+    from flax_inception.models import ARCHITECTURES
+    from flax_inception.weights.twins import has_twin
+
+    # Without dropout, both frameworks must find the same loss.
+    options = {"aux_heads": True, "dropout": 0.0, "aux_dropout": 0.0}
+    module = fi.create(
+        name, **{k: v for k, v in options.items() if hasattr(ARCHITECTURES[name], k)}
+    )
+    halves = (0.5,) * module.channels
+    preprocessing = fi.Preprocessing(size or module.image_size, mean=halves, std=halves)
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (batch, *preprocessing.shape), np.uint8)
+    images = preprocessing.normalise(pixels)
+    labels = rng.integers(0, module.num_classes, batch, np.int32)
+    np.savez(folder / "batch.npz", pixels=pixels, images=images, labels=labels)
+
+    variables = jax.device_get(jax.jit(module.init)(jax.random.key(0), images[:1]))
+    model = fi.Model(module, variables, preprocessing, tuple(map(str, range(module.num_classes))))
+    model.save(folder / "model.safetensors")
+    if has_twin(model.to_stored()):
+        twin = fi.to_torch(model)
+        for layer in twin.modules():
+            if isinstance(layer, torch.nn.Dropout):
+                layer.p = 0.0
+        torch.save(twin, folder / "twin.pt")
+    return {"macs": fi.count(module, preprocessing.shape).macs}
+
+
+def ours(folder, batch, work, precision, mode):
+    import jax
+
+    import flax_inception as fi
+
+    tuned = mode != "plain"
+    if tuned:
+        fi.setup()
+    model = fi.load(folder / "model.safetensors")
+    if work == "train":
+        return our_training(model, batch, precision, tuned)
+    if tuned:
+        run = model.compile(precision, batch["images"] if precision == "int8" else None)
+    else:
+        variables, apply = jax.device_put(model.variables), jax.jit(model.module.apply)
+        run = fi.plain()(lambda images: apply(variables, images.astype(precision)))
+    on_cpu = jax.default_backend() == "cpu"
+    images = batch["images"] if on_cpu else jax.device_put(batch["images"])
+    return lambda: (len(images), np.asarray(run(images)))
+
+
+def our_training(model, batch, precision, tuned):
+    """The very calls that `fi.train` makes, less its data, logs and checkpoints."""
+    import flax_inception as fi
+    from flax_inception.training.replicas import Replicas
+    from flax_inception.training.step import Learner
+
+    size, steps = len(batch["labels"]), STEPS_A_CALL if tuned else 1
+    recipe = fi.Recipe(
+        batch_size=size,
+        precision=precision,
+        optimiser="sgd",
+        learning_rate=RATE,
+        weight_decay=1e-4,
+        label_smoothing=0.0,
+        aux_weight=AUX_WEIGHT,
+    )
+    learner = Learner(model.module, recipe, model.preprocessing, examples=size * 1000)
+    replicas = Replicas(learner, devices=1 if size % 2 else None)
+    state = replicas.replicate(learner.first_state(model.variables, seed=0))
+
+    def train():
+        nonlocal state
+        staged = replicas.stage([(batch["pixels"], batch["labels"])] * steps)
+        with nullcontext() if tuned else fi.plain():
+            state, metrics = replicas.train(state, staged)
+        return size * steps, replicas.fetch(metrics)[0, 0]
+
+    return train
+
+
+def pytorch(folder, batch, work, precision, mode):
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True
+    layout = torch.contiguous_format if mode == "eager" else torch.channels_last
+    net = torch.load(folder / "twin.pt", weights_only=False).to(device, memory_format=layout)
+    images = torch.from_numpy(batch["images"]).permute(0, 3, 1, 2)
+    images = images.to(device).contiguous(memory_format=layout)
+    labels = torch.from_numpy(batch["labels"]).long().to(device)
+    autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16")
+    optimiser = torch.optim.SGD(net.parameters(), RATE, 0.9, weight_decay=1e-4, fused=True)
+    net.train(work == "train")
+    if mode == "compile":
+        options = {"freezing": work != "train", "triton.cudagraphs": device == "cuda"}
+        net = torch.compile(net, options=options)
+
+    def infer():
+        with torch.no_grad(), autocast:
+            return len(images), net(images).float().cpu().numpy()
+
+    def train():
+        optimiser.zero_grad()
+        with autocast:
+            heads = net(images)
+            heads = heads if isinstance(heads, tuple) else (heads,)
+            main, *auxiliary = (torch.nn.functional.cross_entropy(h, labels) for h in heads)
+            loss = main + AUX_WEIGHT * sum(auxiliary)
+        loss.backward()
+        optimiser.step()
+        return len(images), loss.item()
+
+    return train if work == "train" else infer
+
+
+def onnx_file(folder, images):
+    """The twin as PyTorch exports it, and its input."""
+    path, images = folder / f"twin-{len(images)}.onnx", images.transpose(0, 3, 1, 2).copy()
+    if not path.exists():
+        import torch
+
+        twin = torch.load(folder / "twin.pt", weights_only=False)
+        torch.onnx.export(twin, (torch.from_numpy(images),), path, input_names=["images"])
+    return path, images
+
+
+def onnxruntime(folder, batch, work, precision, mode):
+    import onnxruntime
+
+    path, images = onnx_file(folder, batch["images"])
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda: (len(images), session.run(None, {"images": images})[0])
+
+
+def openvino(folder, batch, work, precision, mode):
+    if importlib.util.find_spec("openvino_telemetry"):
+        sys.exit("OpenVINO would report usage. First run: pip uninstall openvino-telemetry")
+    import openvino
+
+    path, images = onnx_file(folder, batch["images"])
+    core = openvino.Core()
+    model = core.read_model(path)
+    if precision == "int8":
+        import nncf
+
+        model = nncf.quantize(model, nncf.Dataset([images]), subset_size=1)
+    floats = {"float32": "f32", "bfloat16": "bf16"}
+    hint = {"INFERENCE_PRECISION_HINT": floats[precision]} if precision in floats else {}
+    compiled = core.compile_model(model, "CPU", hint)
+    return lambda: (len(images), compiled(images)[0])
+
+
+def matrix_rate():
+    """The device, and the multiply-adds a second of its large matrix products."""
+    import jax
+    import jax.numpy as jnp
+
+    rates, n = {}, 2048 if jax.default_backend() == "cpu" else 8192
+    for precision, wide in ("float32", "float32"), ("bfloat16", "float32"), ("int8", "int32"):
+        product = jax.jit(lambda a, wide=wide: jnp.dot(a, a, preferred_element_type=wide))
+        matrix, times = jnp.ones((n, n), precision), []
+        for _ in range(8):
+            start = time.perf_counter()
+            product(matrix).block_until_ready()
+            times.append(time.perf_counter() - start)
+        rates[precision] = n**3 / min(times)
+    return {
+        "platform": jax.default_backend(),
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "rates": rates,
+    }
+
+
+def serve(reply, folder, images, library, *settings):
+    """Give the first result, then time a second or more of work for each line that comes in."""
+    batch = {name: array[:images] for name, array in np.load(folder / "batch.npz").items()}
+    work = LIBRARIES[library](folder, batch, *settings)
+    reply({"output": np.asarray(work()[1], float).tolist()})
+    for _ in sys.stdin:
+        done, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < 1:
+            done += work()[0]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        reply({"rate": done / elapsed, "memory": peak})
+
+
+LIBRARIES = {"ours": ours, "PyTorch": pytorch, "ONNX Runtime": onnxruntime, "OpenVINO": openvino}
+
+if __name__ == "__main__":
+    replies, sys.stdout = sys.stdout, sys.stderr  # the libraries print too
+
+    def reply(message):
+        print(json.dumps(message), file=replies, flush=True)
+
+    match json.loads(sys.argv[1]):
+        case ["prepare", folder, *arguments]:
+            reply(prepare(Path(folder), *arguments))
+        case ["matrix_rate"]:
+            reply(matrix_rate())
+        case ["serve", folder, *arguments]:
+            serve(reply, Path(folder), *arguments)

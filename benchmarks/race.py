@@ -1,0 +1,100 @@
+"""Runs contenders in separate processes that take turns, after checking that they agree."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+WORKER = Path(__file__).with_name("contenders.py")
+# The largest difference from the first contender, as a share of its largest output.
+AGREEMENT = {"float32": 1e-3, "bfloat16": 0.05, "int8": 0.15}
+ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contenders share one GPU
+}
+
+
+class Contender(NamedTuple):
+    library: str
+    work: str  # "train" or "infer"
+    precision: str
+    mode: str = ""
+
+    def __str__(self):
+        return " ".join(filter(None, [self.library, self.mode, self.precision]))
+
+
+class Result(NamedTuple):
+    rates: list[float]  # images a second, in each round
+    first: float  # seconds from the start of the process to its first result
+    memory: int  # the process's peak, in bytes
+
+    @property
+    def rate(self):
+        return statistics.median(self.rates)
+
+
+class Worker:
+    """A process of `contenders.py`, which keeps what it compiles in `cache`."""
+
+    def __init__(self, request, cache, python=sys.executable):
+        caches = {"JAX_COMPILATION_CACHE_DIR": cache / "jax", "TORCHINDUCTOR_CACHE_DIR": cache}
+        cache.mkdir(parents=True, exist_ok=True)
+        self.log, start = cache / "log.txt", time.perf_counter()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [python, WORKER, json.dumps(request, default=str)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=os.environ | ENVIRONMENT | caches,
+                text=True,
+            )
+        self.first_reply = self.read()
+        self.first = time.perf_counter() - start
+
+    def read(self):
+        if not (line := self.process.stdout.readline()):
+            sys.exit(f"A contender failed:\n{self.log.read_text()[-3000:]}")
+        return json.loads(line)
+
+    def time(self):
+        print(file=self.process.stdin, flush=True)
+        return self.read()
+
+    def close(self):
+        self.process.communicate()
+        return self
+
+
+def start(contender, folder, images, our_python):
+    cache = folder / f"{contender.work} {contender} {images}".replace(" ", "-")
+    python = our_python if contender.library == "ours" else sys.executable
+    return Worker(["serve", folder, images, *contender], cache, python)
+
+
+def race(contenders, folder, images, rounds, our_python):
+    """Each contender's result. The first round only warms up."""
+    workers = {}
+    for contender in contenders:
+        print(f"starting {contender}", file=sys.stderr)
+        workers[contender] = start(contender, folder, images, our_python)
+    outputs = {c: np.array(worker.first_reply["output"]) for c, worker in workers.items()}
+    reference = outputs[contenders[0]]
+    for contender, output in outputs.items():
+        error = abs(output - reference).max() / abs(reference).max()
+        if not error <= AGREEMENT[contender.precision]:
+            sys.exit(f"{contender} differs from {contenders[0]} by {error:.1e}.")
+
+    turns = [{c: worker.time() for c, worker in workers.items()} for _ in range(1 + rounds)][1:]
+    return {
+        c: Result([turn[c]["rate"] for turn in turns], worker.close().first, turns[-1][c]["memory"])
+        for c, worker in workers.items()
+    }

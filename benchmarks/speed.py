@@ -1,0 +1,170 @@
+"""This package against PyTorch, ONNX Runtime and OpenVINO, on whatever device is present.
+
+    python benchmarks/speed.py [NETWORK...] [--photos FOLDER] [--json FILE]
+
+It prints every contender's rate, and then each speed target with its measured ratio.
+"""
+
+import argparse
+import json
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import loading
+from race import Contender, Worker, race, start
+
+from flax_inception.runtime import cores
+
+F32, BF16, INT8 = "float32", "bfloat16", "int8"
+RACES = ("train", "infer", "one-image")
+
+
+def contenders(name, on_cpu, eager_only):
+    """The field of one race. Ours in float32 comes first, as the reference."""
+    work = "train" if name == "train" else "infer"
+    precisions = [F32] if name == "one-image" or eager_only else [F32, BF16]
+    field = [Contender("ours", work, p) for p in precisions]
+    field += [Contender("PyTorch", work, p, "channels-last") for p in precisions]
+    if eager_only:
+        return field
+    field += [Contender("PyTorch", work, F32, "eager"), Contender("ours", work, F32, "plain")]
+    field += [Contender("PyTorch", work, p, "compile") for p in precisions]
+    if name == "infer" and on_cpu:
+        field += [Contender("ours", work, INT8), Contender("ONNX Runtime", work, F32)]
+        field += [Contender("OpenVINO", work, p) for p in (F32, BF16, INT8)]
+    return field
+
+
+def targets(name, results, on_cpu):
+    """The (row, rival, ratio, target) of each target that this race decides."""
+
+    def best(wanted):
+        return max(filter(wanted, results), key=lambda c: results[c].rate, default=None)
+
+    def ours(*precisions):
+        return best(lambda c: c.library == "ours" and not c.mode and c.precision in precisions)
+
+    def peer(*precisions, mode=None):
+        return best(
+            lambda c: c.library != "ours" and c.precision in precisions and mode in (None, c.mode)
+        )
+
+    rows = {
+        "train": [
+            ("train, float32", ours(F32), peer(F32), 1.2),
+            ("train, float32", ours(F32), best(lambda c: c.mode == "plain"), 3.0),
+            ("train, fastest precision", ours(F32, BF16), peer(F32, BF16), 1.0),
+        ],
+        "infer": [
+            ("inference, float32", ours(F32), peer(F32), 1.25),
+            ("inference, float32", ours(F32), peer(F32, mode="compile"), 1.2),
+            ("inference, bfloat16", ours(BF16), peer(BF16, mode="compile"), 1.0),
+            ("inference, int8", ours(INT8), peer(F32, BF16), 1.25),
+        ],
+        "one-image": [("one image, float32", ours(F32), peer(F32), 1.0)],
+    }[name]
+    if not on_cpu:
+        rows = [(f"{name}, bfloat16", ours(BF16), peer(BF16, mode="compile"), 1.3)]
+    for row, own, rival, target in rows:
+        if own and rival:
+            yield row, str(rival), results[own].rate / results[rival].rate, target
+    for precision in (F32, BF16) if name == "train" and on_cpu else ():
+        if own := ours(precision):
+            rival = Contender("PyTorch", "train", precision, "channels-last")
+            ratio = results[rival].memory / results[own].memory
+            yield f"peak memory in training, {precision}", str(rival), ratio, 1.0
+
+
+def first_results(results, folder, arguments):
+    """The rows for the time to a first result: in the race, and again with a warm cache."""
+    pair = Contender("ours", "infer", F32), Contender("PyTorch", "infer", F32, "compile")
+    cold = [results[c].first for c in pair]
+    warm = [start(c, folder, arguments.batch, arguments.python).close().first for c in pair]
+    for cache, (own, rival) in ("cold", cold), ("warm", warm):
+        yield (
+            f"first result, {cache}",
+            f"{pair[1]}: {own:.1f} s against {rival:.1f} s",
+            rival / own,
+            2.0,
+        )
+
+
+def print_results(title, results, macs, rates):
+    print(f"\n| {title} | images/s | range | of matrix rate | first result | peak memory |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for contender, result in results.items():
+        work = macs * (3 if contender.work == "train" else 1) * result.rate
+        spread = f"{min(result.rates):.1f} to {max(result.rates):.1f}"
+        print(
+            f"| {contender} | {result.rate:.1f} | {spread}"
+            f" | {work / rates[contender.precision]:.0%} | {result.first:.1f} s"
+            f" | {result.memory / 2**30:.2f} GiB |",
+            flush=True,
+        )
+
+
+def measure(arguments, scratch):
+    machine = Worker(["matrix_rate"], scratch / "machine", arguments.python).close().first_reply
+    on_cpu = machine["platform"] == "cpu"
+    arguments.batch = arguments.batch or (16 if on_cpu else 256)
+    print(
+        f"{machine['device']}, {cores()} cores, {platform.machine()}; JAX {machine['jax']}", end=""
+    )
+    print(*(f", {p} {version(p)}" for p in ("torch", "onnxruntime", "openvino")), sep="")
+    print("Matrix rate, GMAC/s:", {p: round(rate / 1e9) for p, rate in machine["rates"].items()})
+    for network in arguments.networks:
+        folder = scratch / network
+        request = ["prepare", folder, network, arguments.batch, arguments.size]
+        macs = Worker(request, folder).close().first_reply["macs"]
+        for name in arguments.races:
+            field = contenders(name, on_cpu, arguments.eager_only)
+            if not (folder / "twin.pt").exists():
+                field = [field[0], field[0]._replace(mode="plain")]
+            images = 1 if name == "one-image" else arguments.batch
+            results = race(field, folder, images, arguments.rounds, arguments.python)
+            print_results(f"{network}: {name}, batch {images}", results, macs, machine["rates"])
+            if (folder / "twin.pt").exists():
+                yield from ((network, *row) for row in targets(name, results, on_cpu))
+                if name == "infer" and not arguments.eager_only:
+                    yield from (
+                        (network, *row) for row in first_results(results, folder, arguments)
+                    )
+    if arguments.photos:
+        own, rival = loading.rates(arguments.photos)
+        yield (
+            "",
+            "JPEG files to batches",
+            f"DataLoader: {own:.0f} against {rival:.0f}",
+            own / rival,
+            1.3,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("networks", nargs="*", default=["googlenet_torchvision", "inception_v3"])
+    parser.add_argument("--races", nargs="+", choices=RACES, default=RACES)
+    parser.add_argument("--batch", type=int, help="16 on a CPU, else 256")
+    parser.add_argument("--size", type=int, help="of the images; by default the network's")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--eager-only", action="store_true", help="just channels-last float32")
+    parser.add_argument("--python", default=sys.executable, help="run ours on this one's JAX")
+    parser.add_argument("--photos", help="class folders of JPEG files, to time loading too")
+    parser.add_argument("--keep", type=Path, help="keep compile caches here: no start is cold then")
+    parser.add_argument("--json", type=Path, help="write the targets here too, for chart.py")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = list(measure(arguments, arguments.keep or Path(scratch)))
+    print("\n| network | work | against | ratio | target | met |\n|---|---|---|--:|--:|---|")
+    for network, row, rival, ratio, target in rows:
+        met = "yes" if ratio >= target else "no"
+        print(f"| {network} | {row} | {rival} | {ratio:.2f} | {target} | {met} |")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()

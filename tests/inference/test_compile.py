@@ -1,0 +1,101 @@
+"""The compiled network: any batch, few compilations, and each precision against the plain form."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import flax_inception as fi
+from flax_inception.inference import compile as compiling
+from flax_inception.inference.compile import Inference, compile_network
+from flax_inception.layers import AveragePool, Dense, Fork, GlobalAveragePool, MaxPool
+from tests.models.variables import random_variables
+
+SHAPE = (23, 19, 3)
+
+
+class Everything(fi.Network):
+    """One of each kind of layer that compiling treats in a way of its own."""
+
+    def layers(self):
+        norm = fi.BatchNorm()
+        yield fi.Conv(64, 7, 2, norm=norm, name="stem")
+        yield Fork(
+            [AveragePool(3, 1, 1, count_padding=False), fi.Conv(16, norm=norm, name="pooled")],
+            [fi.Conv(128, norm=norm, bias=True, name="reduce"), fi.Conv(192, 3, name="wide")],
+            [MaxPool(3, 1, 1), fi.Conv(16, relu=False, name="signed")],
+        )
+        yield fi.Conv(32, 3, 2, norm=norm, name="halve")
+        yield GlobalAveragePool()
+        yield Dense(32, relu=True, name="hidden")
+
+
+@pytest.fixture(scope="module")
+def network():
+    module = Everything(10)
+    variables = random_variables(module, SHAPE)
+    images = np.random.default_rng(0).uniform(-1, 1, (37, *SHAPE)).astype(np.float32)
+    with fi.plain():
+        return module, variables, images, np.asarray(jax.jit(module.apply)(variables, images))
+
+
+@pytest.mark.parametrize(
+    ("precision", "least", "most"),
+    [("float32", 0, 1e-5), ("bfloat16", 1e-4, 0.02), ("int8", 1e-4, 0.03)],
+)
+def test_each_precision_is_near_the_plain_network(network, precision, least, most):
+    module, variables, images, expected = network
+    logits = compile_network(module, variables, precision, calibration=images[8:])(images[:8])
+    assert logits.dtype == np.float32
+    assert least <= abs(logits - expected[:8]).max() / abs(expected).max() <= most
+
+
+def test_any_batch_takes_few_programs(network, monkeypatch):
+    module, variables, images, expected = network
+    monkeypatch.setattr(compiling, "CPU_PIXELS", 2 * SHAPE[0] * SHAPE[1])
+    traced, forward = [], Inference.forward
+    monkeypatch.setattr(Inference, "forward", lambda *a: traced.append(a[-1].shape) or forward(*a))
+    run = compile_network(module, variables)
+    for count in 1, 5, 7, 8, 9, 16, 37, 1:
+        batch = images[:count] if count % 2 else jax.device_put(images[:count])
+        np.testing.assert_allclose(run(batch), expected[:count], atol=1e-5 * abs(expected).max())
+    assert [shape[0] for shape in traced] == [1, 2]
+    assert run(images[:0]).shape == (0, 10)
+
+
+def test_compiling_leaves_the_stored_variables_alone(network):
+    module, variables, images, _ = network
+    before = jax.tree.map(np.copy, variables)
+    compile_network(module, variables, "int8", images[:2])(images[:1])
+    jax.tree.map(np.testing.assert_array_equal, variables, before)
+
+
+def test_batch_norm_is_folded_and_products_are_int8(network):
+    module, variables, images, _ = network
+    inference = Inference(module, "int8", "logits", "cpu")
+    variables = variables | inference.ranges(variables, images[:2])
+    variables |= jax.eval_shape(lambda v: inference.prepare(v, images.shape), variables)
+    text = jax.jit(inference.forward).lower(variables, images).as_text()
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert len(convolutions) == 3
+    assert all("xi8>" in line for line in convolutions)
+    assert "rsqrt" not in text
+
+
+def test_a_module_of_flax_layers_compiles_too():
+    module = nn.Sequential([nn.Conv(4, (3, 3)), fi.Conv(8, 3), lambda x: x.mean((1, 2))])
+    variables, images = random_variables(module, SHAPE), np.ones((3, *SHAPE), np.float32)
+    expected = module.apply(variables, images)
+    np.testing.assert_allclose(compile_network(module, variables)(images), expected, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "most"), [("float32", 1e-4), ("bfloat16", 0.02), ("int8", 0.03)]
+)
+def test_a_gpu_agrees_with_the_cpu(network, precision, most):
+    module, variables, images, _ = network
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.asarray(jax.jit(module.apply)(variables, images))
+    logits = compile_network(module, variables, precision, calibration=images)(images)
+    assert abs(np.asarray(logits) - expected).max() <= most * abs(expected).max()
