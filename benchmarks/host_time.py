@@ -36,7 +36,7 @@ class ManyVariables(nn.Module):
 
 def milliseconds(function):
     times = []
-    for _ in range(30):
+    for _ in range(11):
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)

@@ -17,7 +17,7 @@ from .step import AXIS, METRICS, Groups, Learner, State, Weights
 
 T = TypeVar("T")
 MOST_STEPS_A_CALL = 16
-MOST_BYTES_A_CALL = 2**27  # of images, on each device
+MOST_BYTES_A_CALL = 2**26  # of images, on each device
 
 
 class Staged(NamedTuple):
@@ -93,7 +93,7 @@ class Replicas:
     def stage(self, batches: Sequence[tuple[Any, ...]]) -> Staged:
         """Send up to `capacity` batches to the devices. Each starts with this host's uint8
         images and their labels."""
-        images = np.zeros((self._devices, self.capacity, *self._batch_shape), np.uint8)
+        images = np.empty((self._devices, self.capacity, *self._batch_shape), np.uint8)
         labels = np.zeros(images.shape[:3], np.int32)
         for i, batch in enumerate(batches):
             images[:, i], labels[:, i] = self._split(batch[0]), self._split(batch[1])

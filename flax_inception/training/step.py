@@ -105,7 +105,7 @@ class Learner:
 
     def logits(self, weights: Weights, images: Array) -> Array:
         """Inference on uint8 images, at the precision of the stored weights."""
-        inputs = self.preprocessing.normalise(images).astype(self.dtype)
+        inputs = self._normalise(images).astype(self.dtype)
         return widen(cast(Array, self.module.apply(self.unpack(weights), inputs)))
 
     def first_state(self, variables: Mapping[str, Any], seed: int) -> State:
@@ -126,7 +126,7 @@ class Learner:
         self, weights: Weights, images: Array, labels: Array, key: Array
     ) -> tuple[Buffers, Buffers, Array]:
         """The packed gradient, the new batch statistics, and the loss and accuracy."""
-        inputs = self.preprocessing.normalise(images).astype(self.recipe.precision)
+        inputs = self._normalise(images).astype(self.recipe.precision)
         others = self.statistics.unpack(weights.statistics), self.fixed.unpack(weights.fixed)
         # Flax serves any other stream that a module asks for from `params`.
         rngs = {"dropout": key, "params": jax.random.fold_in(key, lax.axis_index(AXIS))}
@@ -169,6 +169,16 @@ class Learner:
         return lax.fori_loop(
             0, parts, add_part, (zeros, weights.statistics, jnp.zeros(2, self.dtype))
         )
+
+    def _normalise(self, images: Array) -> Array:
+        if self.dtype != np.float64:
+            return self.preprocessing.normalise(images)
+        # How XLA rounds that float32 arithmetic depends on the batch's shape, which would show in
+        # float64. A table of the 256 levels is the same everywhere.
+        channels = np.arange(images.shape[-1])
+        ramp = np.arange(256, dtype=np.uint8)[:, None].repeat(len(channels), 1)
+        levels = jnp.asarray(self.preprocessing.normalise(ramp))
+        return levels[images[..., ::-1] if self.preprocessing.bgr else images, channels]
 
     def _initialise(self, seed: Array) -> Tree:
         images = jnp.zeros((1, *self.preprocessing.shape), jnp.float32)

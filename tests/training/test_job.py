@@ -163,7 +163,7 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(finished, halfway, monkeyp
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=": File too large. Its"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r": File too large\. Its"):
         patch.setattr(run.CheckpointWriter, "save", save_without_room)
         train("toy", "digits", halfway, **SHORT, **OFTEN)
     assert run.newest_step(epath.Path(halfway)) == 12

@@ -50,7 +50,7 @@ def test_sgd_weight_decay_and_averaging_follow_the_arithmetic(float64):
     kernel, bias = first["kernel"], first["bias"]
     kernel_speed, bias_speed, average, losses = 0, 0, kernel, []
     for (images, labels), decay in zip(random_batches(3), (0.1, 0.15, 0.15), strict=True):
-        x = np.float64(jax.jit(GREY.normalise)(images)).reshape(8, -1)
+        x = np.float64(GREY.normalise(images)).reshape(8, -1)
         exponentials = np.exp(x @ kernel + bias)
         probabilities = exponentials / exponentials.sum(1, keepdims=True)
         targets = 0.9 * np.eye(10)[labels] + 0.01
