@@ -121,8 +121,8 @@ def compare(
 
 
 @partial(jax.jit, static_argnums=0)
-def _outputs(module: nn.Module, variables: Any, images: jax.Array) -> dict[str, jax.Array]:
-    outputs = activations(module, variables, images)
+def _outputs(module: nn.Module, variables: Any, images: jax.Array) -> dict[str, Any]:
+    outputs: dict[str, Any] = activations(module, variables, images)
     if "logits" not in outputs:  # a user's own module
         outputs["logits"] = module.apply(variables, images)
     return outputs

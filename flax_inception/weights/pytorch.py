@@ -35,7 +35,7 @@ def read_pth(path: Path) -> StateDict:
     """The state dict in a file of `torch.save`. Only data is read: no code in the file runs."""
     torch = require("torch", f"Reading {path}")
     # Checkpoints often keep their script's arguments, and a score as a numpy number.
-    numbers = [np.float32(0), np.float64(0), np.int64(0)]
+    numbers: list[np.number] = [np.float32(0), np.float64(0), np.int64(0)]
     harmless = [argparse.Namespace, np.dtype, *(type(number.dtype) for number in numbers)]
     scalar = numbers[0].__reduce__()[0]
     harmless += [scalar, (scalar, "numpy.core.multiarray.scalar")]
