@@ -1,6 +1,7 @@
 """Folders of image files, with a folder for each class."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +17,10 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
 )
-LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}  # and all that starts with a dot
+LITTER = {  # and all that starts with a dot
+    *("__MACOSX", "__pycache__", "@eaDir"),
+    *("$RECYCLE.BIN", "System Volume Information", "lost+found"),  # at the top of a drive
+}
 TRAIN = ("train", "training")
 HELD_OUT = ("val", "valid", "validation", "test", "testing")  # in order of preference
 
@@ -44,8 +48,14 @@ def read_folder(folder: Path) -> Dataset:
     # Beside `bus` and `car`, a folder called `train` is a class.
     if not (train and held_out) and not set(inside) <= {*TRAIN, *HELD_OUT}:
         train = held_out = None
+        _refuse_unknown_splits(folder, list(inside.values()))
     if not train:
         train, held_out = held_out or folder, None
+    if held_out and _image_folders(train) and not _image_folders(held_out):
+        raise UserError(
+            f"The images in {held_out} are not in class folders, so they cannot be scored. "
+            f"Sort them into some, or name {train} as the data, to hold out a fifth of that."
+        )
 
     splits = [_classes(path) for path in (train, held_out) if path]
     if unknown := sorted(set(splits[-1]) - set(splits[0])):
@@ -69,6 +79,20 @@ def read_folder(folder: Path) -> Dataset:
         list(labels), sources[0], sources[1] if held_out else None, bytes(identity)
     )
     return replace(dataset, numbered=False)
+
+
+def _refuse_unknown_splits(folder: Path, inside: list[Path]) -> None:
+    """`train` and `dev`, or `seg_train` and `seg_test`, would pass for two classes."""
+    for path in inside:
+        words = re.findall("[a-z]+", path.name.lower())
+        if not set(words) & {*TRAIN, "trainset"} or len(_image_folders(path)) < 2:
+            continue
+        if not any(entry.name.lower().endswith(SUFFIXES) for entry in _entries(path)):
+            raise UserError(
+                f"{path} looks like a training split, but {folder} has no pair of folders called "
+                f"train and val (or test). Rename the splits, or name {path} as the data. "
+                "If it is a class, put one of its images directly in it."
+            )
 
 
 def _sample(paths: list[str]) -> bytes:

@@ -83,9 +83,25 @@ def test_a_class_may_be_called_train(tmp_path):
     assert open_dataset(tmp_path).classes == ("bus", "train")
 
 
+@pytest.mark.parametrize(("train", "other"), [("train", "dev"), ("seg_train", "seg_test")])
+def test_splits_of_other_names_do_not_become_classes(tmp_path, train, other):
+    fill(tmp_path, [f"{split}/{name}/1.jpg" for split in (train, other) for name in "ab"])
+    with pytest.raises(UserError, match="looks like a training split"):
+        open_dataset(tmp_path)
+    fill(tmp_path, [f"{train}/2.jpg"])
+    assert set(open_dataset(tmp_path).classes) == {train, other}
+
+
+def test_an_unlabelled_test_folder_gets_a_remedy(tmp_path):
+    fill(tmp_path, ["train/a/1.jpg", "test/1.jpg"])
+    with pytest.raises(UserError, match="train as the data"):
+        open_dataset(tmp_path)
+
+
 def test_litter_is_neither_image_nor_class(tmp_path):
     litter = ["cat/._1.JPG", "cat/.DS_Store", "cat/Thumbs.db", "cat/notes.txt", "docs/a.txt"]
     litter += ["__MACOSX/cat/1.jpg", ".ipynb_checkpoints/1.jpg", "cat/.ipynb_checkpoints/1.jpg"]
+    litter += ["lost+found/1.jpg"]
     fill(tmp_path, [*litter, "cat/1.JPG", "cat/2021/2.webp", "dog [é] <b>/3.tiff"])
     expected = {"cat/1.JPG": 0, "cat/2021/2.webp": 0, "dog [é] <b>/3.tiff": 1}
     assert contents(open_dataset(tmp_path).whole, tmp_path) == expected
