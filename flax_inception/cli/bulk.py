@@ -70,13 +70,18 @@ def watching(title: str) -> Iterator[Callable[[int, int, Sequence[str]], None]]:
         redirect_stdout=sys.stdout.isatty(),  # or the results would miss their pipe
     )
     task = progress.add_task(title, total=None)
+    named = set[str]()  # a file may be both an input and a calibration image
     left_out, logged = 0, time.monotonic()
 
     def watch(done: int, total: int, unreadable: Sequence[str]) -> None:
         nonlocal left_out, logged
-        left_out += len(unreadable)
         for message in unreadable:
-            print(f"Cannot read {printable(message)}", file=sys.stderr)
+            if message not in named:
+                named.add(message)
+                print(f"Cannot read {printable(message)}", file=sys.stderr)
+        if not done:
+            return
+        left_out += len(unreadable)
         if left_out == total:  # an error, so that no empty file replaces earlier results
             raise UserError("None of the images could be read.")
         progress.update(task, completed=done, total=total)
@@ -86,6 +91,6 @@ def watching(title: str) -> Iterator[Callable[[int, int, Sequence[str]], None]]:
 
     with progress:
         yield watch
-    if left_out:
-        print(f"Unreadable images left out: {left_out:,}.", file=sys.stderr)
+    if named:
+        print(f"Unreadable images left out: {len(named):,}.", file=sys.stderr)
         raise Exit(1)

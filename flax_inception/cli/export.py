@@ -18,7 +18,8 @@ def export(
     out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
 ) -> None:
     """Write a model as a file that other software runs."""
-    if out.is_file() and Path(model).is_file() and out.samefile(model):
+    source, target = Path(model).expanduser(), out.expanduser()
+    if source.is_file() and target.is_file() and target.samefile(source):
         raise UserError(f"{out} is the model itself. Give --out another name.")
 
     from ..inference.export import export

@@ -1,6 +1,8 @@
 """`flax-inception predict`."""
 
 import json
+import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -54,13 +56,24 @@ def predict(
             ):
                 if as_json:
                     fields = [prediction._asdict() for prediction in predictions]
-                    print(json.dumps({"path": path, "predictions": fields}))
+                    text = json.dumps({"path": path, "predictions": fields})
                 else:
                     lines = (f"{p.probability:8.1%}  {printable(p.label)}" for p in predictions)
-                    print(printable(path), *lines, sep="\n")
+                    text = "\n".join([printable(path), *lines])
+                _show(text, files_wanted=bool(csv or explain))
                 for rank, prediction in enumerate(predictions, start=1):
                     write([path, rank, *prediction])
                 if explain:
                     kept.append((path, predictions))
         if explain and kept:
             draw_explanation(explained, kept, explain)
+
+
+def _show(text: str, files_wanted: bool) -> None:
+    """When the reader leaves, as `head` does, the work goes on only for the sake of its files."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        if not files_wanted:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,6 +13,7 @@ from ..data.preprocessing import Preprocessing
 from ..data.sources import Source
 
 # Told after each batch how many pictures are done, of how many, and which could not be read.
+# Unreadable calibration images are told first, with none done.
 Watcher = Callable[[int, int, Sequence[str]], None]
 
 

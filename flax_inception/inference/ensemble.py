@@ -15,6 +15,8 @@ class Ensemble(Classifier):
 
     def __init__(self, models: Iterable[Model]) -> None:
         self.models = tuple(models)
+        if not all(isinstance(model, Model) for model in self.models):
+            raise UserError("An ensemble is made of loaded models: Ensemble(map(fi.load, names)).")
         if len({tuple(model.labels) for model in self.models}) != 1:
             raise UserError("An ensemble needs models with the same classes, in the same order.")
         self.labels = self.models[0].labels

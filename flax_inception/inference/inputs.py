@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from ..data.preprocessing import Preprocessing
 from ..data.sources import Pictures, Source
 from ..errors import UserError
 
-# One picture or folder, any number of them, or a uint8 [N, H, W, C] array.
-Images = Picture | Iterable[Picture] | Source
+# One picture, open file or folder, any number of them, or a uint8 [N, H, W, C] array.
+Images = Picture | BinaryIO | Iterable[Picture | BinaryIO] | Source
 
 # How far outside the range of normalised pixels a batch may lie: Gaussian noise, as in timings and
 # tests, must pass, and unnormalised 0 to 255 must not.
@@ -28,13 +28,16 @@ def as_source(images: Images) -> Source:
     """The pictures in order, each folder replaced by the images in it."""
     if isinstance(images, Source):
         return images
-    one = isinstance(images, str | bytes | Image.Image) or not isinstance(images, Iterable)
+    single = isinstance(images, str | bytes | Image.Image) or hasattr(images, "read")
+    one = single or not isinstance(images, Iterable)
     if not one and hasattr(images, "ndim") and np.asarray(images).dtype.kind not in "OUST":
         one = images.ndim < 4  # not an array of paths
     pictures: list[Picture] = []
     for item in [images] if one else images:  # type: ignore[union-attr]
         if isinstance(item, str | os.PathLike):
             pictures += _files(os.path.expanduser(item))  # noqa: PTH111 (keeps the spelling)
+        elif hasattr(item, "read"):
+            pictures.append(item.read())
         else:
             pictures.append(item if isinstance(item, bytes | Image.Image) else _pixels(item))
     return Pictures(pictures)
@@ -53,7 +56,7 @@ def check_batch(batch: Any, preprocessing: Preprocessing) -> Any:
             f"A batch of shape {batch.shape} is channels-first (NCHW). "
             "Pass [N, H, W, C]: batch.transpose(0, 2, 3, 1)."
         )
-    if batch.ndim != 4 or batch.shape[3] != channels:
+    if batch.ndim != 4 or batch.shape[3] != channels or 0 in batch.shape[1:]:
         raise UserError(f"Expected a batch of shape [N, H, W, {channels}], not {batch.shape}.")
     batch = batch.astype(np.float32, copy=False)
     if batch.size and not isinstance(batch, jax.core.Tracer):

@@ -55,6 +55,10 @@ class Model(Classifier):
             module = models.create(stored.architecture, **stored.options)
         return cls(adapt(module), **{name: getattr(stored, name) for name in STORED_FIELDS})
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For `pickle` and `copy`: compiled functions belong to this process's devices."""
+        return {**vars(self), "_compiled": {}}
+
     def to_stored(self) -> StoredModel:
         architecture, options = models.describe(self.module)
         parts = {name: getattr(self, name) for name in STORED_FIELDS}
@@ -107,7 +111,7 @@ class Model(Classifier):
         if precision == "int8" and calibration is None:
             first = Subset(source, np.arange(min(len(source), CALIBRATION_IMAGES)))
             calibration = self._batch(first, None)  # the unreadable are named when their turn comes
-        run = self._function(output, precision, calibration)
+        run = self._function(output, precision, calibration, watch)
         size = batch_size or bulk.batch_size(self.preprocessing.size, crops)
         return bulk.stream(run, self.preprocessing, source, size, crops, watch)
 
@@ -127,25 +131,31 @@ class Model(Classifier):
         for batch in eval_batches(source, self.preprocessing, max(len(source), 1)):
             crops = batch.images[batch.mask]
             if watch:
-                watch(len(source), len(source), batch.unreadable)
+                watch(0, len(source), batch.unreadable)
         return self.preprocessing.normalise(crops)
 
-    def _calibration_batch(self, calibration: Any) -> np.ndarray:
+    def _calibration_batch(self, calibration: Any, watch: bulk.Watcher | None) -> np.ndarray:
         if getattr(calibration, "ndim", None) == 4 and np.asarray(calibration).dtype != np.uint8:
             return np.asarray(check_batch(calibration, self.preprocessing))
         source = as_source([] if calibration is None else calibration)
         # Spread out, because a folder lists its classes one after another.
         rows = np.linspace(0, len(source) - 1, min(len(source), CALIBRATION_IMAGES), dtype=int)
-        return self.preprocess(Subset(source, rows))
+        return self._batch(Subset(source, rows), watch)
 
-    def _function(self, output: str, precision: Precision, calibration: Images | None) -> Callable:
+    def _function(
+        self,
+        output: str,
+        precision: Precision,
+        calibration: Images | None,
+        watch: bulk.Watcher | None = bulk.refuse,
+    ) -> Callable:
         if precision not in get_args(Precision):
             raise UserError(f"The precision is float32, bfloat16 or int8, not {precision!r}.")
         if output != "logits" and not isinstance(self.module, Network):
             raise UserError(f"A module of your own gives only logits, and no {output}.")
         batch, digest = None, b""
         if precision == "int8":
-            batch = self._calibration_batch(calibration)
+            batch = self._calibration_batch(calibration, watch)
             if not len(batch):
                 raise UserError("int8 needs calibration: a few dozen typical, readable images.")
             digest = hashlib.sha256(np.ascontiguousarray(batch).data).digest()

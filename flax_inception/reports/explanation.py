@@ -25,7 +25,7 @@ def check_drawable(path: Path, photos: int) -> None:
     """Refuse before any work. `--explain *.png` must not draw over the first photo."""
     if photos > MOST_PHOTOS:
         raise UserError(f"One picture holds at most {MOST_PHOTOS} photos, not {photos:,}.")
-    with suppress(OSError), Image.open(path) as existing:
+    with suppress(OSError), Image.open(path.expanduser()) as existing:
         if existing.info.get("Software") != SIGNATURE:
             raise UserError(f"{path} is an image that --explain did not draw. Name a new file.")
 

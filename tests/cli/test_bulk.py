@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -124,6 +125,13 @@ def test_a_model_is_not_scored_on_its_own_training_images(run):
         assert json.loads(out)["count"] == count
 
 
+def test_export_never_replaces_the_model_itself(run, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("mine").touch()
+    for model, out in [("mine", "~/mine"), ("~/mine", "./mine")]:
+        assert "the model itself" in run("export", model, "--format=stablehlo", f"--out={out}")[0]
+
+
 def test_embed_writes_features_with_their_paths(run, model):
     expected, paths = model.embed("photos"), [f"photos/{name}" for name in NAMES]
     for name in ("out.npz", "out.csv"):
@@ -152,16 +160,32 @@ def test_int8_calibrates_on_the_given_images_or_the_first_inputs(run, model):
 
     assert top() == top("--calibration", "photos")
     assert top() == pytest.approx([row[0].probability for row in model.predict("photos")], abs=0.03)
-    status = run("predict", "small", "photos", "--precision", "int8", "--calibration", "missing")[0]
-    assert "missing: No such file" in status
+    int8 = ["predict", "small", "--json", "--precision", "int8", "--calibration"]
+    status, _, err = run(*int8, "missing", "photos")
+    assert "needs calibration" in status and "missing: No such file" in err
+
+    Path("photos/bad.png").touch()
+    for images, count in [("photos", 4), ("photos/dog", 1)]:
+        status, out, err = run(*int8, "photos", images)
+        assert (status, len(objects(out)), err.count("bad.png")) == (1, count, 1)
 
 
-def test_explain_draws_a_row_a_photo_but_never_over_a_photo(run):
+def test_a_closed_pipe_does_not_cost_the_table(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, redirect_stdout(pipe):
+        status, _, err = run("predict", "small", "photos", "--csv", "out.csv", "--top", "1")
+    assert (status, err, len(rows("out.csv"))) == (0, "", 4)
+
+
+def test_explain_draws_a_row_a_photo_but_never_over_a_photo(run, monkeypatch):
     for _ in range(2):  # it may replace its own picture
         assert run("predict", "small", "photos", "--explain", "why.png")[0] == 0
     assert Image.open("why.png").size == (810, 4 * 252)
     before = Path("photos/cat/2.png").read_bytes()
     assert "did not draw" in run("predict", "small", "--explain", "photos/cat/2.png", "photos")[0]
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert "did not draw" in run("predict", "small", "--explain=~/photos/cat/2.png", "photos")[0]
     assert "end its name" in run("predict", "small", "--csv", "photos/cat/2.png", "photos")[0]
     assert Path("photos/cat/2.png").read_bytes() == before
 

@@ -1,4 +1,6 @@
 import dataclasses
+import io
+import pickle
 
 import flax.linen as nn
 import jax
@@ -49,7 +51,9 @@ def test_every_form_of_input_gives_the_same_batch(model, tmp_path):
     lists = [paths, map(str, paths), np.array(list(map(str, paths))), map(Image.open, paths)]
     for images in [*lists, tmp_path, arrays, list(arrays), jnp.asarray(arrays)]:
         np.testing.assert_array_equal(model.preprocess(images), expected)
-    for image in (paths[0], str(paths[0]), paths[0].read_bytes(), PHOTOS[0], arrays[0]):
+    data = paths[0].read_bytes()
+    uploads = io.BytesIO(data), [io.BytesIO(data)]
+    for image in (paths[0], str(paths[0]), data, *uploads, PHOTOS[0], arrays[0]):
         np.testing.assert_array_equal(model.preprocess(image), expected[:1])
 
 
@@ -93,6 +97,8 @@ def test_an_ensemble_averages_probabilities_each_with_its_own_preprocessing(mode
     np.testing.assert_allclose(in_class_order(found), np.mean(each, 0), atol=1e-5)
     with pytest.raises(UserError, match="same classes"):
         Ensemble([model, dataclasses.replace(model, labels=LABELS[::-1])])
+    with pytest.raises(UserError, match="loaded models"):
+        Ensemble(["inception_v3.tv_in1k"])
 
 
 def test_an_activation_map_averages_to_its_logit_and_finds_the_object(model):
@@ -147,6 +153,7 @@ def test_wrong_pictures_get_a_message_from_every_entry(model, images, message):
         (np.zeros((2, 16, 16, 3), np.int32), "not int32"),
         (np.zeros((16, 16, 3), np.float32), r"\[N, H, W, 3\]"),
         (np.zeros((2, 16, 16, 1), np.float32), r"\[N, H, W, 3\]"),
+        (np.zeros((2, 0, 16, 3), np.float32), r"\[N, H, W, 3\]"),
     ],
 )
 def test_a_wrong_batch_gets_a_message(model, batch, message):
@@ -202,6 +209,11 @@ def test_a_changed_copy_does_not_reuse_the_compiled_function(model):
     assert model.logits(PHOTOS).any()
     zeros = jax.tree.map(np.zeros_like, model.variables)
     assert not dataclasses.replace(model, variables=zeros).logits(PHOTOS).any()
+
+
+def test_a_used_model_can_be_sent_to_another_process(model):
+    logits = model.logits(PHOTOS)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).logits(PHOTOS), logits)
 
 
 def test_a_users_module_predicts_in_inference_mode(model):
