@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
+from itertools import islice
 from typing import Any, get_args
 
 import flax.linen as nn
@@ -109,8 +110,8 @@ class Model(Classifier):
         if not len(source):
             return iter(())
         if precision == "int8" and calibration is None:
-            first = Subset(source, np.arange(min(len(source), CALIBRATION_IMAGES)))
-            calibration = self._batch(first, None)  # the unreadable are named when their turn comes
+            calibration = self._first_readable(source)  # the others are named in their turn
+            precision = precision if len(calibration) else "float32"  # only the naming is left
         run = self._function(output, precision, calibration, watch)
         size = batch_size or bulk.batch_size(self.preprocessing.size, crops)
         return bulk.stream(run, self.preprocessing, source, size, crops, watch)
@@ -133,6 +134,12 @@ class Model(Classifier):
             if watch:
                 watch(0, len(source), batch.unreadable)
         return self.preprocessing.normalise(crops)
+
+    def _first_readable(self, source: Source) -> np.ndarray:
+        batches = eval_batches(source, self.preprocessing, 1)
+        crops = islice((batch.images[0] for batch in batches if batch.mask[0]), CALIBRATION_IMAGES)
+        stacked = np.array(list(crops), np.uint8).reshape(-1, *self.preprocessing.shape)
+        return self.preprocessing.normalise(stacked)
 
     def _calibration_batch(self, calibration: Any, watch: bulk.Watcher | None) -> np.ndarray:
         if getattr(calibration, "ndim", None) == 4 and np.asarray(calibration).dtype != np.uint8:

@@ -194,6 +194,10 @@ def test_compiling_happens_once_for_each_precision_and_calibration(monkeypatch):
     monkeypatch.setattr(model_file, "CALIBRATION_IMAGES", 4)
     model.predict(PHOTOS), model.logits(PHOTOS), model.compile()
     model.logits(PHOTOS, precision="int8")
+    with pytest.warns(UserWarning, match="Left out"):  # it looks past these for its calibration
+        assert len(list(model.predict_each([b""] * 4 + PHOTOS, precision="int8"))) == 10
+    with pytest.raises(UnreadableImage, match=r"missing\.png"):
+        model.logits("missing.png", precision="int8")
     model.compile("int8", model.preprocess(PHOTOS[:4]))
     model.compile("int8", PHOTOS)
     assert [precision for precision, _ in calls] == ["float32", "int8", "int8"]
