@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 RATE, AUX_WEIGHT = 1e-4, 0.3
-STEPS_A_CALL = 10  # as `train` makes by default, from one logged step to the next
 
 
 def prepare(folder, name, batch, size):
@@ -79,7 +78,7 @@ def our_training(model, batch, precision, tuned):
     from flax_inception.training.replicas import Replicas
     from flax_inception.training.step import Learner
 
-    size, steps = len(batch["labels"]), STEPS_A_CALL if tuned else 1
+    size, steps = len(batch["labels"]), 1
     recipe = fi.Recipe(
         batch_size=size,
         precision=precision,
@@ -94,11 +93,14 @@ def our_training(model, batch, precision, tuned):
     state = replicas.replicate(learner.first_state(model.variables, seed=0))
 
     def train():
-        nonlocal state
+        nonlocal state, steps
+        start, images = time.perf_counter(), size * steps
         staged = replicas.stage([(batch["pixels"], batch["labels"])] * steps)
         with nullcontext() if tuned else fi.plain():
             state, metrics = replicas.train(state, staged)
-        return size * steps, replicas.fetch(metrics)[0, 0]
+        loss = replicas.fetch(metrics)[0, 0]
+        steps = replicas.pace((time.perf_counter() - start) / steps) if tuned else 1
+        return images, loss
 
     return train
 

@@ -34,6 +34,7 @@ from .models.googlenet import NaiveInceptionBlock as NaiveInceptionBlock
 from .ops import across_devices as across_devices
 from .ops import plain as plain
 from .runtime import setup as setup
+from .training.job import TrainingResult as TrainingResult
 from .training.job import train as train
 from .training.recipes import RECIPES as RECIPES
 from .training.recipes import Recipe as Recipe

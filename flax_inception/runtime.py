@@ -1,7 +1,10 @@
 """Process-wide settings. The command line makes them; a library user calls `setup`."""
 
+import ctypes
 import os
+import platform
 from contextlib import suppress
+from typing import Any
 
 import jax
 import platformdirs
@@ -14,15 +17,25 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def compiler_options(platform: str) -> dict[str, str | int]:
+def compiler_options(backend: str, long_in_float32: bool = False) -> dict[str, Any]:
     """What the networks' programs ask of XLA."""
-    if platform != "cpu":
+    if backend != "cpu":
         return {}
     # Each call maps its scratch memory anew and pays a page fault a page, so less is quicker.
-    return {
+    options: dict[str, Any] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         "xla_cpu_prefer_vector_width": 512,
     }
+    if long_in_float32 and jax.__version_info__ < (0, 11):
+        # The older code generator takes half the time and memory, and is slower only in bfloat16.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def release_freed_memory() -> None:
+    """Compiling a train step frees about a gigabyte, which glibc would keep to the end."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def setup(devices: int | None = None) -> None:

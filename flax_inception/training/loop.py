@@ -29,7 +29,6 @@ from .statistics import settled_variables
 from .step import METRICS, Learner, State
 from .transfer import first_variables
 
-SECONDS_A_CALL = 4  # long enough to hide a call's overhead, short enough to heed a signal
 STATISTICS_BATCHES, HURRIED_STATISTICS_BATCHES = 8, 2
 
 
@@ -90,7 +89,7 @@ class Loop:
             history = np.asarray(self.replicas.fetch(metrics))[:count]
             # Hosts must make the same calls, so they share what they saw before they act on it.
             stop, seconds = hosts.largest(max(signals, default=0), time.monotonic() - started)
-            pace = int(np.clip(SECONDS_A_CALL * count / seconds, 1, self.replicas.capacity))
+            pace = self.replicas.pace(seconds / count)
             writer.check()
 
             *earlier, last = self._records(history, float(seconds))

@@ -1,6 +1,6 @@
 """The learner on every device at once. This is the one file that knows about `jax.pmap`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,10 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..data.batches import Batch
 from ..errors import UserError
 from ..ops import compiling_for
+from ..runtime import compiler_options, release_freed_memory
 from .evaluation import PADDING, Scores, score, without_padding
 from .step import AXIS, METRICS, Groups, Learner, State, Weights
 
 T = TypeVar("T")
+SECONDS_A_CALL = 8  # long enough to hide a call's overhead, short enough to heed a signal
 MOST_STEPS_A_CALL = 16
 MOST_BYTES_A_CALL = 2**26  # of images, on each device
 
@@ -83,12 +85,17 @@ class Replicas:
 
         spread: dict[str, Any] = {"devices": everywhere, "axis_size": len(everywhere)}
         self._train = jax.pmap(train, AXIS, donate_argnums=0, **spread)
+        self._program: Callable[..., tuple[State, Array]] | None = None
         self._evaluate = jax.pmap(evaluate, AXIS, **spread)
 
         share = learner.recipe.batch_size // len(everywhere)
         self._batch_shape = (share, *learner.preprocessing.shape)
         fitting = MOST_BYTES_A_CALL // np.prod(self._batch_shape)
         self.capacity = int(np.clip(fitting, 1, MOST_STEPS_A_CALL))
+
+    def pace(self, seconds_a_step: float) -> int:
+        """How many such steps one call should make."""
+        return int(np.clip(SECONDS_A_CALL / seconds_a_step, 1, self.capacity))
 
     def stage(self, batches: Sequence[tuple[Any, ...]]) -> Staged:
         """Send up to `capacity` batches to the devices. Each starts with this host's uint8
@@ -102,7 +109,9 @@ class Replicas:
 
     def train(self, state: State, staged: Staged) -> tuple[State, Array]:
         """Start the staged steps, which use `state` up. Row `i` of the metrics is step `i`'s."""
-        return self._train(state, staged)
+        if self._program is None:
+            self._program = self._compile(state, staged)
+        return self._program(state, staged)
 
     def evaluate(self, variables: Mapping[str, Any], batches: Iterable[Batch]) -> Scores:
         """Score this host's padded batches. Every host gets the scores of all."""
@@ -123,6 +132,15 @@ class Replicas:
     def fetch(self, tree: T) -> T:
         """One device's copy, on the host."""
         return jax.tree.map(lambda x: np.array(x.addressable_data(0))[0, ...], tree)
+
+    def _compile(self, state: State, staged: Staged) -> Callable[..., tuple[State, Array]]:
+        if jax.process_count() > 1:  # there, `pmap` cannot call a program compiled beforehand
+            return self._train
+        wide = self.learner.recipe.precision != "bfloat16"
+        options = compiler_options(jax.default_backend(), long_in_float32=wide)
+        program = self._train.lower(state, staged).compile(options)
+        release_freed_memory()
+        return program
 
     def _split(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(self._devices, -1, *rows.shape[1:])
