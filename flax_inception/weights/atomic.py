@@ -19,8 +19,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise UserError(f"Cannot write {path}: it is a folder or a device. Name a file.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        drafts = tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {target.parent} is not a writable folder ({error.strerror})."
+        ) from error
+    with drafts as folder:
         draft = Path(folder, Path(path).name)
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode

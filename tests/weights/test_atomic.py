@@ -40,3 +40,10 @@ def test_a_link_stays_a_link_and_a_private_file_stays_private(tmp_path):
 def test_a_folder_is_refused(tmp_path):
     with pytest.raises(UserError, match="is a folder"), replacing(tmp_path):
         pass
+
+
+def test_a_place_that_cannot_be_written_is_named_by_the_users_path(tmp_path):
+    (tmp_path / "file").touch()
+    refusal = pytest.raises(UserError, match=r"Cannot write .*model\.onnx: .*not a writable folder")
+    with refusal, replacing(tmp_path / "file" / "model.onnx"):
+        pass
