@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from ..errors import UserError
+from ..layers.wiring import Chain
 from .tracing import Path, Shape, trace, walk
 
 
@@ -64,6 +65,10 @@ def count(
     ):
         raise UserError(
             f"input_shape must be one example's shape, such as (224, 224, 3), not {input_shape!r}."
+        )
+    if isinstance(module, Chain) and len(input_shape) != 3:
+        raise UserError(
+            f"input_shape must be (height, width, channels), without a batch, not {input_shape!r}."
         )
     parameters, jaxpr = trace(module, jax.ShapeDtypeStruct((1, *input_shape), dtype), options)
 

@@ -149,6 +149,11 @@ def test_a_wrong_shape_is_named(shape):
         fi.count(nn.Dense(3), shape)
 
 
+def test_a_shape_with_a_batch_is_named_as_it_was_given():
+    with pytest.raises(fi.UserError, match=r"without a batch, not \(1, 224, 224, 3\)"):
+        fi.count(fi.GoogLeNet(), (1, 224, 224, 3))
+
+
 def test_a_name_is_no_module():
     with pytest.raises(fi.UserError, match="takes a Flax Linen module, not a str"):
         fi.count("googlenet", (224, 224, 3))
