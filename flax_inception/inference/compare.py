@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..layers import activations
 from ..ops import compiling_for
 from ..weights.layout import torch_name
-from ..weights.pytorch import require
+from ..weights.pytorch import require, to_numpy
 from ..weights.twins import evaluation_copy, to_twin
 from .inputs import Images, as_source, check_batch
 from .model import Model
@@ -89,6 +89,11 @@ def compare(
     `images` are what `model.preprocess` takes or a float batch like those it returns, of any size.
     The default is seeded noise. The module is copied, and stays as it is.
     """
+    if not isinstance(model, Model):
+        raise UserError(
+            f"compare takes a Model first, not a {type(model).__name__}. "
+            "load and from_torch make one."
+        )
     if precision not in TOLERANCES:
         raise UserError(f"compare runs in {' or '.join(TOLERANCES)}, not {precision!r}.")
     if tolerance is not None and not tolerance >= 0:
@@ -100,6 +105,10 @@ def compare(
     twin = to_twin(stored) if twin is None else twin
     if not isinstance(twin, torch.nn.Module):
         raise UserError(f"The twin must be a torch.nn.Module, not a {type(twin).__name__}.")
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in twin.modules()):
+        raise UserError("TorchScript hides its layers' outputs. Pass the module it was made from.")
+    if isinstance(images, torch.Tensor):
+        images = to_numpy(images)
     twin = evaluation_copy(twin, getattr(torch, precision))
     worst: dict[str, LayerError] = {}
     # Left alone, a GPU or a TPU rounds the factors of float32 products.

@@ -42,17 +42,15 @@ def from_torch(
     weights. A module knows its own `transform_input`; a state dict has to be told.
     """
     if hasattr(source, "state_dict"):
-        stored = from_module(source)
+        stored = from_module(source, preprocessing)
         if transform_input and "transform_input" not in stored.options:
             raise UserError("This module does not transform its input. Pass its state dict.")
     else:
-        stored = from_state_dict(state_dict_in(source), transform_input=transform_input)
-    if preprocessing is not None:
-        stored = replace(stored, preprocessing=preprocessing)
+        stored = from_state_dict(state_dict_in(source), preprocessing, transform_input)
     if labels is not None:
         if len(labels) != len(stored.labels):
             raise UserError(f"Got {len(labels)} labels for a head of {len(stored.labels)} classes.")
-        stored = replace(stored, labels=tuple(labels), wordnet_ids=None)
+        stored = replace(stored, labels=tuple(map(str, labels)), wordnet_ids=None)
     return Model.from_stored(stored)
 
 

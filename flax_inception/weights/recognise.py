@@ -93,18 +93,34 @@ def recognise(state: StateDict) -> tuple[str, StateDict]:
 
 
 def infer_options(architecture: str, state: StateDict) -> dict[str, Any]:
-    """The number of classes, and whether there are auxiliary heads."""
+    """The number of classes, the auxiliary heads, and a GoogLeNet's width and stem."""
     head = f"{ARCHITECTURES[architecture].classifier}.weight"
     if head not in state or state[head].ndim != 2:
         raise UserError(
             f"These {architecture} weights have no classifier: {head} is missing. "
             "Give the network one linear layer of that name as its head."
         )
-    has_heads = any(key.startswith(("aux1.", "aux2.", "AuxLogits.")) for key in state)
-    can_have_heads = hasattr(ARCHITECTURES[architecture], "aux_heads")
-    return {"num_classes": len(state[head])} | (
-        {"aux_heads": True} if has_heads and can_have_heads else {}
-    )
+    network = ARCHITECTURES[architecture]
+    classes, features = state[head].shape
+    stem = state.get("conv1.conv.weight", state.get("conv1.weight"))
+    shown = {
+        "aux_heads": any(key.startswith(("aux1.", "aux2.", "AuxLogits.")) for key in state),
+        "width": features / 1024,
+        "small_images": stem is not None and stem.shape[2:] == (3, 3),
+    }
+    return {"num_classes": classes} | {k: v for k, v in shown.items() if hasattr(network, k)}
+
+
+def usual_preprocessing(architecture: str, options: dict[str, Any]) -> Preprocessing:
+    """What weights that came without their preprocessing most likely expect."""
+    if options.get("small_images"):
+        raise UserError(
+            f"These {architecture} weights have the stem for small images, and do not say which "
+            "size. In Python: from_torch(weights, preprocessing=Preprocessing(size, 1.0, ...))."
+        )
+    if options.get("transform_input"):
+        return replace(RELEASED[architecture], mean=imagenet.MEAN, std=imagenet.STD)
+    return RELEASED[architecture]
 
 
 def for_channels(preprocessing: Preprocessing, state: StateDict) -> Preprocessing:

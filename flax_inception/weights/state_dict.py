@@ -12,12 +12,12 @@ from ..models import create
 from . import imagenet
 from .layout import Slot, slots
 from .recognise import (
-    RELEASED,
     StateDict,
     for_channels,
     infer_options,
     listed,
     recognise,
+    usual_preprocessing,
 )
 from .stored import StoredModel
 
@@ -28,13 +28,12 @@ TWINS_WITHOUT_HEADS = ("inception_v4", "inception_resnet_v2")
 def from_state_dict(
     state: StateDict, preprocessing: Preprocessing | None = None, transform_input: bool = False
 ) -> StoredModel:
-    """The model in a state dict, with the labels and preprocessing that its contents suggest."""
+    """The model in a state dict, by default with the preprocessing that its contents suggest."""
     architecture, state = recognise(state)
     options = infer_options(architecture, state)
-    preprocessing = preprocessing or RELEASED[architecture]
     if transform_input:
         options["transform_input"] = True
-        preprocessing = replace(preprocessing, mean=imagenet.MEAN, std=imagenet.STD)
+    preprocessing = preprocessing or usual_preprocessing(architecture, options)
     described = StoredModel(
         architecture,
         options,

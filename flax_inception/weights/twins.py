@@ -1,13 +1,14 @@
 """The PyTorch twin of each network, and models from PyTorch's modules."""
 
 import copy
-from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..data.preprocessing import Preprocessing
 from ..errors import UserError
+from ..models import create
 from .pytorch import require, state_dict_in, timm_preprocessing
 from .state_dict import from_state_dict, to_state_dict
 from .stored import StoredModel
@@ -16,6 +17,8 @@ PACKAGES = {
     "lenet": "torch",
     "alexnet": "torchvision",
     "vgg16": "torchvision",
+    "googlenet": "torch",
+    "googlenet_bn": "torch",
     "googlenet_torchvision": "torchvision",
     "inception_v2": "pretrainedmodels",
     "inception_v3": "torchvision",
@@ -25,16 +28,15 @@ PACKAGES = {
 
 
 def has_twin(stored: StoredModel) -> bool:
-    resized = stored.options.get("width", 1) != 1 or stored.options.get("small_images")
-    return stored.architecture in PACKAGES and not resized
+    return stored.architecture in PACKAGES
 
 
 def to_twin(stored: StoredModel) -> Any:
     """The twin as a `torch.nn.Module` in evaluation mode, with a copy of the model's weights."""
     if not has_twin(stored):
         raise UserError(
-            f"This {stored.architecture or 'model'} has no twin in PyTorch. These have one, at "
-            f"their full width and with their usual stem: {', '.join(PACKAGES)}. "
+            f"This {stored.architecture or 'model'} has no twin in PyTorch. "
+            f"These have one: {', '.join(PACKAGES)}. "
             "In Python, `compare(model, torch_module)` takes a twin of your own."
         )
     torch = require("torch", "A PyTorch twin")
@@ -45,13 +47,13 @@ def to_twin(stored: StoredModel) -> Any:
     return twin.eval()
 
 
-def from_module(module: Any) -> StoredModel:
+def from_module(module: Any, preprocessing: Preprocessing | None = None) -> StoredModel:
     """The model that computes what a `torch.nn.Module` does, with the settings that it carries."""
     layers = list(module.modules())
     settings = [layer.pretrained_cfg for layer in layers if getattr(layer, "pretrained_cfg", None)]
     stored = from_state_dict(
         state_dict_in(module.state_dict()),
-        timm_preprocessing(settings[0]) if settings else None,
+        preprocessing or (timm_preprocessing(settings[0]) if settings else None),
         transform_input=any(getattr(layer, "transform_input", False) for layer in layers),
     )
     stored = replace(stored, options=stored.options | _dropout_options(module))
@@ -100,7 +102,10 @@ def _check_computes_as_twin(module: Any, stored: StoredModel) -> None:
 
 def _empty_twin(stored: StoredModel) -> Any:
     torch = require("torch", "A PyTorch twin")
+    from . import torch_networks
+
     architecture, classes = str(stored.architecture), len(stored.labels)
+    network: Any = create(architecture, **stored.options)
     package = require(PACKAGES[architecture], f"The PyTorch twin of {architecture}")
     inception = {
         "aux_logits": stored.options.get("aux_heads", False),
@@ -110,11 +115,13 @@ def _empty_twin(stored: StoredModel) -> Any:
     with torch.device("meta"):  # no memory and no random numbers for weights that are replaced
         match architecture:
             case "lenet":
-                twin = _lenet(torch.nn, classes)
+                twin = torch_networks.lenet(classes)
             case "alexnet" | "vgg16":
                 twin = package.models.get_model(architecture, num_classes=classes)
-            case "googlenet_torchvision":
+            case "googlenet_torchvision" if network.width == 1 and not network.small_images:
                 twin = package.models.googlenet(num_classes=classes, **inception)
+            case "googlenet" | "googlenet_bn" | "googlenet_torchvision":
+                twin = torch_networks.TorchGoogLeNet(network)
             case "inception_v3":
                 twin = package.models.inception_v3(num_classes=classes, **inception)
             case "inception_v2":
@@ -128,22 +135,3 @@ def _empty_twin(stored: StoredModel) -> Any:
             torch.empty(stem.out_channels, stem.in_channels, *stem.kernel_size)
         )
     return twin
-
-
-def _lenet(nn: Any, classes: int) -> Any:
-    layers = OrderedDict(
-        conv1=nn.Conv2d(1, 6, 5),
-        relu1=nn.ReLU(),
-        pool1=nn.MaxPool2d(2),
-        conv2=nn.Conv2d(6, 16, 5),
-        relu2=nn.ReLU(),
-        pool2=nn.MaxPool2d(2),
-        fit=nn.AdaptiveAvgPool2d(5),  # changes nothing at 32 pixels
-        flatten=nn.Flatten(),
-        fc1=nn.Linear(400, 120),
-        relu3=nn.ReLU(),
-        fc2=nn.Linear(120, 84),
-        relu4=nn.ReLU(),
-        fc3=nn.Linear(84, classes),
-    )
-    return nn.Sequential(layers)

@@ -100,6 +100,17 @@ def test_a_users_own_pair_is_compared_by_its_logits(lenet):
         compare(model)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_wrong_arguments_are_named(lenet):
+    twin, channels_first = random_twin("lenet"), torch.zeros(2, 1, 32, 32)
+    with pytest.raises(fi.UserError, match="Model first, not a NamedLeNet"):
+        compare(twin, lenet)
+    with pytest.raises(fi.UserError, match="TorchScript"):
+        compare(lenet, torch.jit.trace(twin, channels_first))
+    with pytest.raises(fi.UserError, match="NCHW"):
+        compare(lenet, twin, channels_first)
+
+
 def test_every_product_is_asked_for_at_full_precision(lenet, monkeypatch):
     outputs, programs = comparing._outputs, []
 

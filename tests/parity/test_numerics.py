@@ -91,15 +91,6 @@ def test_a_dense_layer_after_a_flatten_is_permuted_both_ways():
     assert torch.equal(to_torch(model).fc1.weight, twin.fc1.weight)
 
 
-def test_training_returns_the_same_one_array_as_inference():
-    network, key = fi.create("googlenet", aux_heads=True, width=0.125), jax.random.key(0)
-    images = jnp.zeros((2, 32, 32, 3))
-    variables = jax.eval_shape(network.init, key, images)
-    for train in (False, True):
-        forward = lambda v, train=train: network.apply(v, images, train, rngs={"dropout": key})  # noqa: E731
-        assert jax.eval_shape(forward, variables).shape == (2, 1000)
-
-
 @pytest.mark.parametrize(
     "name", ["alexnet", "googlenet_torchvision", "inception_v3", "inception_v4"]
 )

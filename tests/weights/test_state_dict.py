@@ -195,8 +195,15 @@ def test_labels_line_up_with_the_head():
     assert tensorflow.wordnet_ids[1:] == imagenet.wordnet_ids
     assert model(2).labels == ("0", "1") and model(2).wordnet_ids is None
     assert model(2, labels=["cat", "dog"]).labels == ("cat", "dog")
+    assert model(2, labels=range(5, 7)).labels == ("5", "6")
     with pytest.raises(fi.UserError, match="2 labels for a head of 3"):
         model(3, labels=["cat", "dog"])
+
+
+def test_a_preprocessing_that_is_given_must_fit_the_network(lenet):
+    assert from_torch(lenet, preprocessing=Preprocessing(32)).preprocessing.shape == (32, 32, 1)
+    with pytest.raises(fi.UserError, match="at least 16x16"):
+        from_torch(lenet, preprocessing=Preprocessing(8))
 
 
 def test_timms_own_preprocessing_comes_with_its_modules_and_folders(tmp_path):
