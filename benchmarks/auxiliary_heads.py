@@ -62,7 +62,11 @@ def main():
 
     dataset, steps = open_dataset(arguments.data), arguments.steps
     recipe = RECIPES["fashion_mnist"].override(
-        steps=steps, batch_size=64, learning_rate=5e-3, augmentation=Augmentation(flip=True)
+        steps=steps,
+        batch_size=64,
+        learning_rate=5e-3,
+        augmentation=Augmentation(flip=True),
+        options={"width": 0.25},
     )
     stops = [steps // 6, steps]
     print("| Network |", " | ".join(f"After {stop} steps" for stop in stops), "|")

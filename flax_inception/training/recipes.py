@@ -84,11 +84,11 @@ RECIPES = {
     "small_images": Recipe(options=_NARROW | {"width": 0.5}, augmentation=_GENTLE, epochs=20),
     "digits": Recipe(options=_NARROW, augmentation=_GENTLE, epochs=10, learning_rate=1e-2),
     "fashion_mnist": Recipe(
-        options=_NARROW,
+        options=_NARROW | {"width": 0.5},
         augmentation=Augmentation(flip=True, shift=1, erase=0.25),
-        epochs=20,
+        epochs=14,
         batch_size=128,
-        learning_rate=1e-2,
+        learning_rate=3e-3,
     ),
     "fine_tune": Recipe(
         augmentation=Augmentation(min_area=0.6, max_aspect=4 / 3, flip=True),
