@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..errors import UserError
 from ..layers import activations
 from ..layers.preparing import PREPARED, RANGES
 from ..ops import compiling_for
@@ -40,7 +42,9 @@ def compile_network(
     variables = jax.device_put(variables)
     if precision == "int8":
         assert calibration is not None
-        variables = {**variables, **network.ranges(variables, calibration)}
+        if not (ranges := network.ranges(variables, calibration)):
+            raise UserError("int8 works on fi.Conv layers, and this module has none. Try bfloat16.")
+        variables = {**variables, **ranges}
     return Compiled(network, variables)
 
 
@@ -114,15 +118,15 @@ class Compiled:
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def __call__(self, images: Images) -> Array:
-        count = len(images)
-        if count == 0:
-            empty = jax.eval_shape(
-                self._network.forward, self._variables, np.zeros((1, *images.shape[1:]))
-            )
-            return jnp.zeros((0, *empty.shape[1:]))
-        program = self._program(images.shape)
+        if not len(images):
+            one = np.zeros((1, *images.shape[1:]), np.float32)
+            return jnp.zeros((0, *jax.eval_shape(self, one).shape[1:]))
+        if isinstance(images, jax.core.Tracer):  # it becomes a part of the caller's own program
+            prepared = self._network.prepare(self._variables, images.shape)
+            return self._network.forward({**self._variables, **prepared}, images)
+        program, count = self._program(images.shape), len(images)
         parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
-        return jnp.concatenate(parts)[:count]
+        return parts[0] if count == program.size else _join(parts, count)
 
     def _program(self, shape: tuple[int, ...]) -> Program:
         count, pixels = shape[0], shape[1] * shape[2]
@@ -133,6 +137,11 @@ class Compiled:
         if key not in self._programs:
             self._programs[key] = Program(self._network, self._variables, devices, key[1:])
         return self._programs[key]
+
+
+@partial(jax.jit, static_argnums=1)
+def _join(parts: list[Array], count: int) -> Array:
+    return jnp.concatenate(parts)[:count]
 
 
 def _power_of_two(at_least: float) -> int:

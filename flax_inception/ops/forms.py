@@ -47,13 +47,18 @@ def with_cpu_form(cpu_form: Callable[..., Any]) -> Callable[[Operation], Operati
 
         @wraps(plain_form)
         def operation(*arrays: Any, **settings: Any) -> Any:
-            if may_take_cpu_forms():
+            if may_take_cpu_forms() and _has_images(arrays[0]):
                 return choose(tuple(settings.items()), *arrays)
             return plain_form(*arrays, **settings)
 
         return cast(Operation, operation)
 
     return decorate
+
+
+def _has_images(x: jax.Array) -> bool:
+    """The CPU's forms plan for a known number of images: not none, nor an export's symbol."""
+    return isinstance(x.shape[0], int) and x.shape[0] > 0
 
 
 def _varying_alike(arrays: Any) -> Any:

@@ -39,8 +39,8 @@ class Average(NamedTuple):
 
     def __call__(self, x: Array) -> Array:
         total = sum_pool(widen(x), window=self.window)
-        counted = Taps.of(self.window, (1, *x.shape[1:])).reads(self.count_padding) != OUTSIDE
-        return (total * (1 / counted.sum(0)[..., None]).astype(total.dtype)).astype(x.dtype)
+        counted = Taps.of(self.window, x.shape).reads(self.count_padding) != OUTSIDE
+        return (total * (1 / counted.sum(0)[None, ..., None]).astype(total.dtype)).astype(x.dtype)
 
 
 def adaptive_average_pool(x: Array, size: Pair) -> Array:

@@ -99,3 +99,18 @@ def test_a_gpu_agrees_with_the_cpu(network, precision, most):
         expected = np.asarray(jax.jit(module.apply)(variables, images))
     logits = compile_network(module, variables, precision, calibration=images)(images)
     assert abs(np.asarray(logits) - expected).max() <= most * abs(expected).max()
+
+
+def test_it_can_be_a_part_of_a_larger_jitted_function(network):
+    module, variables, images, expected = network
+    run = compile_network(module, variables)
+    for function in jax.jit(run), run:
+        np.testing.assert_allclose(
+            function(images[:1]), expected[:1], atol=1e-5 * abs(expected).max()
+        )
+
+
+def test_int8_refuses_a_module_that_it_could_not_change():
+    module, images = nn.Dense(4), np.ones((1, *SHAPE), np.float32)
+    with pytest.raises(fi.UserError, match="has none"):
+        compile_network(module, module.init(jax.random.key(0), images), "int8", images)

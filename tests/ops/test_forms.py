@@ -157,3 +157,24 @@ def test_plain_traces_a_jitted_function_again():
     assert "reduce_window" not in lowered(function, "cpu")
     with plain():
         assert "reduce_window" in lowered(function, "cpu")
+
+
+def test_the_program_does_not_grow_with_the_batch():
+    def size(batch):
+        def loss(x, kernel):
+            window = Window.over(x.shape, 3, 1, 1)
+            return pooled(convolve(x, [kernel], window=window, pools=(None,))[0]).sum()
+
+        shapes = [
+            jax.ShapeDtypeStruct(s, jnp.float32) for s in ((batch, 28, 28, 96), (3, 3, 96, 96))
+        ]
+        return len(jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).as_text())
+
+    assert size(4096) < 1.1 * size(64)
+
+
+def test_an_empty_or_a_symbolic_batch_takes_the_plain_form():
+    assert pooled(jnp.zeros((0, 9, 9, 4))).shape == (0, 4, 4, 4)
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 9, 9, 4"), jnp.float32)
+    x = normal(3, 9, 9, 4).astype(np.float32)
+    np.testing.assert_array_equal(jax.export.export(jax.jit(pooled))(any_batch).call(x), pooled(x))

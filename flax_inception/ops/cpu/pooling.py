@@ -10,7 +10,7 @@ from jax import Array, lax
 from ..dtypes import widen
 from ..window import Window
 from .fusion import apart
-from .taps import OUTSIDE, Taps, take
+from .taps import OUTSIDE, Taps, view
 
 
 def _ordered(bits: Array) -> Array:
@@ -20,7 +20,7 @@ def _ordered(bits: Array) -> Array:
 
 def _maximum(taps: Taps, x: Array) -> Array:
     # A tap in the padding repeats a neighbour, which changes no maximum.
-    views = (take(x, places) for places in taps.reads(clamp=True))
+    views = (view(x, places) for places in taps.reads(clamp=True))
     if x.dtype == jnp.bfloat16:  # which a CPU cannot compare without converting
         return _ordered(reduce(lax.max, (_ordered(v.view(np.int16)) for v in views))).view(x.dtype)
     return reduce(lax.max, views)
@@ -30,7 +30,7 @@ def _winner(taps: Taps, x: Array, y: Array) -> Array:
     """The number of the tap that gave each maximum. Ties go to the first, as in PyTorch."""
     winner = jnp.zeros(y.shape, np.min_scalar_type(-taps.size))
     for tap, places in reversed(list(enumerate(taps.reads()))):
-        winner = jnp.where(take(x, places, jnp.nan) == y, winner.dtype.type(tap), winner)
+        winner = jnp.where(view(x, places, jnp.nan) == y, winner.dtype.type(tap), winner)
     return winner
 
 
@@ -38,8 +38,8 @@ def _route(taps: Taps, winner: Array, gradient: Array) -> Array:
     """Each pixel collects the gradient of the windows that it won."""
 
     def share(tap: np.ndarray, step: np.ndarray) -> Array:
-        won = take(winner, step) == tap[..., None].astype(winner.dtype)
-        return jnp.where(won, widen(take(gradient, step)), 0)
+        won = view(winner, step) == tap[None, ..., None].astype(winner.dtype)
+        return jnp.where(won, widen(view(gradient, step)), 0)
 
     return reduce(lax.add, map(share, *taps.readers())).astype(gradient.dtype)
 
@@ -66,7 +66,7 @@ def max_pool(x: Array, *, window: Window) -> Array:
 
 
 def _gather_sum(tables: np.ndarray, x: Array) -> Array:
-    return apart(lambda x: reduce(lax.add, (take(x, places) for places in tables)), x)
+    return apart(lambda x: reduce(lax.add, (view(x, places) for places in tables)), x)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

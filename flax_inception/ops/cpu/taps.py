@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from ..window import Pair, Window
 
@@ -46,17 +45,18 @@ class Sweep(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """A window's path over a batch. Its pixels and its steps are numbered in [N, H, W] order."""
+    """A window's path over one image, whose pixels and steps are numbered row by row.
 
-    images: int
+    Tables are constants of the program, so they cover one image, however large the batch.
+    """
+
     rows: Sweep
     columns: Sweep
 
     @classmethod
     def of(cls, window: Window, shape: tuple[int, ...]) -> "Taps":
         axes = zip(shape[1:3], window.size, window.padding, window.output(shape), strict=True)
-        rows, columns = (Sweep(n, size, window.stride, pad[0], out) for n, size, pad, out in axes)
-        return cls(shape[0], rows, columns)
+        return cls(*(Sweep(n, size, window.stride, pad[0], out) for n, size, pad, out in axes))
 
     @property
     def size(self) -> int:
@@ -64,44 +64,60 @@ class Taps(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.images * self.rows.steps * self.columns.steps
+        return self.rows.steps * self.columns.steps
+
+    @property
+    def pixels(self) -> int:
+        return self.rows.length * self.columns.length
 
     def tiled(self, tile: Pair) -> tuple["Taps", "Taps"]:
         """The paths over the input and over the output that make a tile of outputs a step."""
         rows, columns = self.rows.tiled(tile[0]), self.columns.tiled(tile[1])
-        return Taps(self.images, rows[0], columns[0]), Taps(self.images, rows[1], columns[1])
+        return Taps(rows[0], columns[0]), Taps(rows[1], columns[1])
 
     def reads(self, clamp: bool = False) -> np.ndarray:
-        """[taps, N, out H, out W]: the pixel read; in the padding OUTSIDE, or else the nearest."""
+        """[taps, out H, out W]: the pixel read; in the padding OUTSIDE, or else the nearest."""
         height, width = self.rows.length, self.columns.length
         row, column = _cross(self.rows.reads(), self.columns.reads())
-        pixel = self._number(row.clip(0, height - 1), column.clip(0, width - 1), height, width)
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        pixel = row.clip(0, height - 1) * width + column.clip(0, width - 1)
         return np.where(inside | clamp, pixel, OUTSIDE)
 
     def readers(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each [overlap, N, H, W]: the taps that read a pixel (or OUTSIDE), and at which steps."""
+        """Each [overlap, H, W]: the taps that read a pixel (or OUTSIDE), and at which steps."""
         taps, steps, real = map(_cross, self.rows.readers(), self.columns.readers())
-        tap, is_real = taps[0] * self.columns.size + taps[1], real[0] & real[1]
-        step = self._number(*steps, self.rows.steps, self.columns.steps) * is_real
-        return np.broadcast_to(np.where(is_real, tap, OUTSIDE), step.shape), step
-
-    def _number(self, row: np.ndarray, column: np.ndarray, height: int, width: int) -> np.ndarray:
-        return (np.arange(self.images)[:, None, None] * height + row) * width + column
+        tap, step = taps[0] * self.columns.size + taps[1], steps[0] * self.columns.steps + steps[1]
+        return np.where(real[0] & real[1], tap, OUTSIDE), np.where(real[0] & real[1], step, 0)
 
 
 def _cross(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Tables [A, H] and [B, W], each spread to [A * B, 1, H, W]."""
+    """Tables [A, H] and [B, W], each spread to [A * B, H, W]."""
     row, column = np.broadcast_arrays(rows[:, None, :, None], columns[None, :, None, :])
-    shape = (len(rows) * len(columns), 1, *row.shape[2:])
-    return row.reshape(shape), column.reshape(shape)
+    return row.reshape(-1, *row.shape[2:]), column.reshape(-1, *row.shape[2:])
 
 
-def take(x: Array, places: np.ndarray | Array, fill: ArrayLike = 0) -> Array:
-    """The pixels of `x` at `places`, as [*places.shape, C], with `fill` for those OUTSIDE."""
-    flat, channels = places.reshape(-1, 1).astype(np.int32), x.shape[-1]
-    whole_rows = lax.GatherDimensionNumbers((1,), (0,), (0,))
-    pixels = lax.gather(x.reshape(-1, channels), flat, whole_rows, (1, channels), mode="clip")
-    if not isinstance(flat, np.ndarray) or (flat == OUTSIDE).any():
-        pixels = jnp.where(flat == OUTSIDE, jnp.asarray(fill, x.dtype), pixels)
+def in_each_image(table: np.ndarray, images: int, apiece: int) -> Array:
+    """[images, *table.shape]: one image's numbers as the batch's, which has `apiece` an image."""
+    firsts = lax.broadcasted_iota(np.int32, (images, *table.shape), 0) * np.int32(apiece)
+    return firsts + table[None].astype(np.int32)
+
+
+def take(x: Array, places: Array) -> Array:
+    """The pixels of a batch at `places`, as [*places.shape, C]."""
+    channels, whole_rows = x.shape[-1], lax.GatherDimensionNumbers((1,), (0,), (0,))
+    rows = x.reshape(-1, channels)
+    pixels = lax.gather(rows, places.reshape(-1, 1), whole_rows, (1, channels), mode="clip")
     return pixels.reshape(*places.shape, channels)
+
+
+def blanked(pixels: Array, table: np.ndarray | Array, fill: float = 0) -> Array:
+    """`pixels`, with `fill` where their table is negative, as OUTSIDE is."""
+    if isinstance(table, np.ndarray) and table.min() >= 0:
+        return pixels
+    outside = jnp.broadcast_to((table < 0)[..., None], pixels.shape)
+    return lax.select(outside, jnp.full_like(pixels, fill), pixels)
+
+
+def view(x: Array, table: np.ndarray, fill: float = 0) -> Array:
+    """Each image's pixels at the places in `table`, as [N, *table.shape, C]."""
+    return blanked(take(x, in_each_image(table, len(x), x.shape[1] * x.shape[2])), table, fill)

@@ -4,7 +4,8 @@ A tile of one output is a patch, which meets the kernel in one matrix product. L
 Winograd's form.
 """
 
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,10 @@ from ..window import Pair, Window
 from . import winograd
 from .fusion import apart
 from .product import product
-from .taps import OUTSIDE, Taps, take
+from .taps import OUTSIDE, Taps, blanked, in_each_image, take
 
 PATCH = (1, 1)
+FAR_OUTSIDE = np.iinfo(np.int32).min  # still negative in the batch's last image
 # What one turn of the loop takes on, so that its work stays in a core's own cache.
 TILES_A_TURN = 50
 PATCH_BYTES_A_TURN = 2**19
@@ -29,6 +31,7 @@ BACKWARD_TURNS_MERGED = 4
 class Tiling(NamedTuple):
     """How a convolution's tiles are dealt out to the turns of its loop."""
 
+    images: int
     inputs: Taps
     outputs: Taps
     size: Pair  # the kernel's
@@ -40,18 +43,21 @@ class Tiling(NamedTuple):
         inputs, outputs = Taps.of(window, x.shape).tiled(tile)
         patches = PATCH_BYTES_A_TURN // (inputs.size * x.shape[-1] * x.dtype.itemsize)
         a_turn = merged * (max(patches, 4 * TILES_A_TURN) if tile == PATCH else TILES_A_TURN)
-        return cls(inputs, outputs, window.size, tile, max(-(-inputs.steps // a_turn), 1))
+        return cls(len(x), inputs, outputs, window.size, tile, -(-len(x) * inputs.steps // a_turn))
 
     @property
     def a_turn(self) -> int:
-        return -(-self.inputs.steps // self.turns)
+        return -(-self.images * self.inputs.steps // self.turns)
 
-    def table(self, taps: Taps) -> np.ndarray:
+    def table(self, taps: Taps) -> Array:
         """The pixels of each turn: [turns, tiles, taps] for patches, else [turns, taps, tiles]."""
-        places = np.full((taps.size, self.turns * self.a_turn), OUTSIDE, np.int32)
-        places[:, : taps.steps] = taps.reads().reshape(taps.size, -1)
-        dealt = places.reshape(taps.size, self.turns, self.a_turn)
-        return dealt.transpose((1, 2, 0) if self.tile == PATCH else (1, 0, 2))
+        reads = taps.reads().reshape(taps.size, -1).T.ravel()
+        reads = np.where(reads == OUTSIDE, FAR_OUTSIDE, reads)
+        places = apart(lambda: in_each_image(reads, self.images, taps.pixels)).ravel()
+        # Negative, so outside. Were they all alike, XLA would make a slow pad of them.
+        spare = np.arange(places.size - self.turns * self.a_turn * taps.size, 0, dtype=np.int32)
+        dealt = jnp.concatenate([places, spare]).reshape(self.turns, self.a_turn, taps.size)
+        return dealt if self.tile == PATCH else dealt.swapaxes(1, 2)
 
     def multiply(self, pixels: Array, kernel: Array) -> Array:
         """One turn's output tiles."""
@@ -62,21 +68,28 @@ class Tiling(NamedTuple):
 
     def assemble(self, tiles: Array, taps: Taps) -> Array:
         """The image that the turns' tiles cover, summed where they overlap."""
-        tap, step = taps.readers()
-        if self.tile == PATCH:
-            places = step * taps.size + tap
-        else:
-            turn, tile = np.divmod(step, self.a_turn)
-            places = (turn * taps.size + tap) * self.a_turn + tile
-        first, *others = (take(tiles, share) for share in np.where(tap == OUTSIDE, OUTSIDE, places))
-        return sum(map(widen, others), widen(first))
+
+        def share(tap: np.ndarray, step: np.ndarray) -> Array:
+            number, taken = in_each_image(step, self.images, taps.steps), tap[None].astype(np.int32)
+            if self.tile == PATCH:
+                places = number * taps.size + taken
+            else:
+                turn = lax.div(number, np.int32(self.a_turn))
+                places = number + (turn * (taps.size - 1) + taken) * self.a_turn
+            return widen(blanked(take(tiles, places), tap))
+
+        return reduce(lax.add, map(share, *taps.readers()))
+
+
+def _gather(x: Array, places: Array) -> Array:
+    return blanked(take(x, places), places)
 
 
 def convolve(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
     """The wide sums of `x` and a kernel that is transformed for `tile`."""
     tiling = Tiling.of(x, window, tile)
     table = tiling.table(tiling.inputs)
-    tiles = lax.map(lambda places: tiling.multiply(apart(take, x, places), kernel), table)
+    tiles = lax.map(lambda places: tiling.multiply(apart(_gather, x, places), kernel), table)
     return tiling.assemble(tiles, tiling.outputs)
 
 
@@ -86,9 +99,9 @@ def gradients(
     """The gradients of `convolve`. It gathers the tiles again, which is quicker than storing."""
     tiling = Tiling.of(x, window, tile, BACKWARD_TURNS_MERGED)
 
-    def turn(total: Array, places: Any) -> tuple[Array, Array]:
-        _, pull = jax.vjp(tiling.multiply, apart(take, x, places[0]), kernel)
-        for_pixels, for_kernel = pull(widen(take(gradient, places[1])))
+    def turn(total: Array, places: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, pull = jax.vjp(tiling.multiply, apart(_gather, x, places[0]), kernel)
+        for_pixels, for_kernel = pull(widen(_gather(gradient, places[1])))
         return total + for_kernel, for_pixels
 
     tables = tiling.table(tiling.inputs), tiling.table(tiling.outputs)
