@@ -121,6 +121,7 @@ def measure(arguments, scratch):
         macs = Worker(request, folder).close().first_reply["macs"]
         for name in arguments.races:
             field = contenders(name, on_cpu, arguments.eager_only)
+            field = [c for c in field if not any(t in f"{c.work} {c}" for t in arguments.skip)]
             if not (folder / "twin.pt").exists():
                 field = [field[0], field[0]._replace(mode="plain")]
             images = 1 if name == "one-image" else arguments.batch
@@ -151,6 +152,7 @@ def main():
     parser.add_argument("--size", type=int, help="of the images; by default the network's")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--eager-only", action="store_true", help="just channels-last float32")
+    parser.add_argument("--skip", nargs="+", default=[], help='such as "train PyTorch compile"')
     parser.add_argument("--python", default=sys.executable, help="run ours on this one's JAX")
     parser.add_argument("--photos", help="class folders of JPEG files, to time loading too")
     parser.add_argument("--keep", type=Path, help="keep compile caches here: no start is cold then")
