@@ -6,12 +6,13 @@ import shlex
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
 from typer import Option
 
 from ..errors import UserError
+from ..reports.text import printable
 
 
 def _option(help: str, metavar: str = "N") -> Any:
@@ -89,9 +90,11 @@ def train(
 
     runtime.setup(devices)
     _silence_orbax()
-    if coordinator is not None:
-        hosts.join(*cluster)
-    with _leaving_at_once() if coordinator else nullcontext():
+    with ExitStack() as in_a_pod:
+        if coordinator is not None:
+            hosts.join(*cluster)
+            in_a_pod.enter_context(_output_as_progress())
+            in_a_pod.enter_context(_leaving_at_once())
         given = {name: value for name, value in options.items() if value is not None}
         result = job.train(**arguments, options=given)
 
@@ -119,6 +122,18 @@ def _silence_orbax() -> None:
 
 
 @contextmanager
+def _output_as_progress() -> Iterator[None]:
+    """Gloo announces its connections on standard output, from C++. That is for results."""
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
+
+
+@contextmanager
 def _leaving_at_once() -> Iterator[None]:
     """End this process on any failure. An ordinary exit would wait for the job's other processes,
     while they wait for this one."""
@@ -128,7 +143,7 @@ def _leaving_at_once() -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, UserError | OSError):
-            print(f"Error: {error}", file=sys.stderr)
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
         elif isinstance(error, JaxRuntimeError) or "Gloo" in str(error):
             print(
                 "Error: the job cannot go on, most likely because another of its processes has "

@@ -114,10 +114,14 @@ def _confusion(scores: Predictions, classes: Sequence[str]) -> str:
         depth = 0.1 + 0.5 * count / totals[truth]
         return f'<td style="background: rgba({colour}, {depth:.2f})">{count}'
 
+    def title(truth: int) -> str:
+        number = "" if classes[truth] == str(truth) else f"<small>{truth}</small> "
+        return number + classes[truth]
+
     # Columns are headed by the classes' numbers, which the rows explain.
     header = "".join(f"<th>{guess}" for guess in shown)
     rows = "".join(
-        f"<tr><th><small>{truth}</small> {classes[truth]}"
+        f"<tr><th>{title(truth)}"
         + "".join(cell(truth, guess) for guess in shown)
         + f"<td>{counts[truth, truth]}/{totals[truth]}"
         for truth in shown

@@ -1,6 +1,7 @@
 """Several processes as one job: joining, agreeing, and stopping together."""
 
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ def join(coordinator: str, processes: int | None = None, process_id: int | None 
             raise UserError(f"--coordinator must be HOST:PORT or auto, not {coordinator!r}.")
         if processes is None or process_id is None or not 0 <= process_id < processes:
             raise UserError("--coordinator needs --processes N, and --process-id from 0 to N - 1.")
+        if process_id == 0:
+            _check_can_listen(host, int(port))
         jax.distributed.initialize(
             coordinator,
             processes,
@@ -41,6 +44,21 @@ def join(coordinator: str, processes: int | None = None, process_id: int | None 
         )
     # JAX now swallows SIGTERM, as a notice of preemption. `stop_requests` does that job here.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _check_can_listen(host: str, port: int) -> None:
+    """Where the coordinator cannot listen, JAX crashes the process."""
+    causes = []
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            socket.create_server((host.strip("[]"), port), family=family).close()
+            return
+        except OSError as error:
+            causes.append(error.strerror)
+    raise UserError(
+        f"Process 0 cannot listen on {host}:{port}: {causes[':' in host]}. "
+        "--coordinator takes an address of process 0's own machine, and a free port."
+    )
 
 
 def is_first() -> bool:

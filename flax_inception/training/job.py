@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,7 @@ def train(
     dataset = open_dataset(data)
     if weights is not None and not isinstance(weights, Model):
         weights = load(weights)
-    recipe = recipe or named_recipe(default_recipe(model, data, dataset, weights))
+    recipe = recipe or default_recipe(model, data, dataset, weights)
     options = settings.pop("options", {})
     plan = make_plan(model, dataset, recipe.override(**settings), weights, options)
 
@@ -80,7 +82,7 @@ def train(
     progress = Progress(plan.steps, quiet or not hosts.is_first())
     description = plan.describe()
 
-    with claimed(folder, description):
+    with claimed(folder, description), _within_memory(plan):
         progress.say(
             f"Training {name} on {len(plan.dataset.train):,} images of "
             f"{len(dataset.classes):,} classes, at {plan.preprocessing.size} pixels: "
@@ -114,6 +116,20 @@ def _on_devices(
         recipe, chosen_batch = replace(recipe, batch_size=recorded.settings["batch_size"]), True
     batch, devices = fit_to_devices(recipe, devices, chosen=chosen_batch)
     return replace(plan, recipe=replace(recipe, batch_size=batch)), devices
+
+
+@contextmanager
+def _within_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "out of memory" in str(error).lower()):
+            raise
+        raise UserError(
+            f"There is not enough memory for batches of {plan.recipe.batch_size:,} at "
+            f"{plan.preprocessing.size:,} pixels. Lower --batch-size or --image-size, "
+            "or run each batch in parts with --accumulate."
+        ) from error
 
 
 def _default_folder(model: str, data: Location | Dataset) -> Path:

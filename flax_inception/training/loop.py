@@ -130,6 +130,7 @@ class Loop:
         state = self.replicas.fetch(state)
         evaluating = self._is_due(self.every.evaluate)
         count = HURRIED_STATISTICS_BATCHES if hurried and not evaluating else STATISTICS_BATCHES
+        count = min(count, self.step)  # or a trial of a few steps would spend its time here
         with closing(self._batches(0)) as batches:
             variables = settled_variables(self.replicas, state, islice(batches, count))
         self._check_finite((state, variables))

@@ -20,6 +20,7 @@ from ..weights.run import Description
 from .recipes import RECIPES, Recipe
 
 TRAINING_OPTIONS = ("aux_heads", "dropout", "aux_dropout")  # pretrained weights fix the others
+MOST_STEPS = 2**31 - 1  # the devices count them in int32
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,17 @@ class Plan:
         )
 
 
-def default_recipe(model: object, data: object, dataset: Dataset, pretrained: Model | None) -> str:
+def default_recipe(
+    model: object, data: object, dataset: Dataset, pretrained: Model | None
+) -> Recipe:
+    scratch = RECIPES["small_images" if _is_small(dataset.image_size) else "modern"]
+    if pretrained and _is_small(dataset.image_size):  # they may be writing, which flips spoil
+        return RECIPES["fine_tune"].override(augmentation=scratch.augmentation)
     if pretrained:
-        return "fine_tune"
+        return RECIPES["fine_tune"]
     if data == "digits" and model in (None, RECIPES["digits"].model):  # its rate needs batch norm
-        return "digits"
-    return "small_images" if _is_small(dataset.image_size) else "modern"
+        return RECIPES["digits"]
+    return scratch
 
 
 def make_plan(
@@ -75,6 +81,8 @@ def make_plan(
         raise UserError("The data has one class, and a classifier needs at least two.")
     if not len(dataset.held_out):
         raise UserError("No image is left to hold out. Give each class at least two images.")
+    if recipe.total_steps(len(dataset.train)) > MOST_STEPS:
+        raise UserError(f"A run has at most {MOST_STEPS:,} steps. Lower --epochs or --steps.")
     size = recipe.image_size or dataset.image_size
 
     if isinstance(model, nn.Module):
@@ -148,8 +156,9 @@ def _new_preprocessing(module: nn.Module, dataset: Dataset, size: int | None) ->
     paper = getattr(module, "image_size", 224)
     if dataset.image_size is None:
         return Preprocessing(size or paper, mean=half, std=half)
-    too_small = dataset.image_size < getattr(module, "smallest_input", 1)
-    size = size or (paper if too_small else dataset.image_size)
+    smallest = getattr(module, "smallest_input", 1)
+    enlarged = min(paper, 2 * smallest)  # enlarging adds no detail, so more would only cost time
+    size = size or (enlarged if dataset.image_size < smallest else dataset.image_size)
     return Preprocessing(size, crop_fraction=1.0, mean=half, std=half)
 
 

@@ -45,6 +45,6 @@ class Progress:
             f"{timedelta(seconds=round(left))} left"
         )
         self._bar.update(self._task, description=status, completed=step, total=self._steps)
-        if not self._console.is_terminal and now >= self._next_line:
+        if not self._console.is_terminal and (now >= self._next_line or step == self._steps):
             self.say(status)
             self._next_line = now + SECONDS_BETWEEN_LINES

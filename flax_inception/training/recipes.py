@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
+import numpy as np
+
 from ..data.augmentation import PAPER, Augmentation
 from ..errors import UserError
 
@@ -41,6 +43,8 @@ class Recipe:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, choices = getattr(self, setting.name), get_args(setting.type)
+            if isinstance(value, np.generic):  # as a sweep gives them; `run.json` needs Python's
+                object.__setattr__(self, setting.name, value := value.item())
             if get_origin(setting.type) is Literal and value not in choices:
                 raise UserError(f"{setting.name} must be one of {', '.join(choices)}, not {value}.")
             holds, wording = _LIMITS.get(setting.name, (None, None))
@@ -73,7 +77,10 @@ _LIMITS: dict[str, Any] = {
         ["hold_out", "warmup", "label_smoothing", "averaging"],
         (lambda x: 0 <= x < 1, "at least 0 and below 1"),
     ),
-    "seed": (lambda x: 0 <= x < 2**31, f"from 0 to {2**31 - 1}"),
+    "seed": (
+        lambda x: isinstance(x, int) and 0 <= x < 2**31,
+        f"a whole number from 0 to {2**31 - 1}",
+    ),
 }
 
 _NARROW = {"width": 0.25, "dropout": 0.1}

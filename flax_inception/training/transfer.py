@@ -12,7 +12,8 @@ from .step import Learner
 def first_variables(plan: Plan, learner: Learner) -> Tree:
     if plan.pretrained is None:
         return learner.initialise(plan.recipe.seed)
-    same_classes = tuple(plan.pretrained.labels) == tuple(plan.dataset.classes)
+    names = tuple(plan.pretrained.labels), plan.pretrained.wordnet_ids
+    same_classes = tuple(plan.dataset.classes) in names
     known, variables, new = flatten_dict(dict(plan.pretrained.variables)), {}, []
     for path, wanted in flatten_dict(learner.shapes).items():
         if path[1] == learner.classifier and not same_classes:

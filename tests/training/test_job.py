@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import struct
+from dataclasses import replace
 
 import chex
 import flax.linen as nn
@@ -22,7 +23,10 @@ from flax_inception.inference.load import load
 from flax_inception.training import folder as run_folder
 from flax_inception.training import journal, loop
 from flax_inception.training.job import train
+from flax_inception.training.plan import make_plan
 from flax_inception.training.recipes import Recipe
+from flax_inception.training.step import Learner
+from flax_inception.training.transfer import first_variables
 from flax_inception.weights import run
 from tests.training.toys import metrics_of
 
@@ -238,6 +242,19 @@ def test_fine_tuning_swaps_the_head_and_frozen_means_unchanged(finished, tmp_pat
 def test_fine_tuning_on_the_same_classes_keeps_the_head(finished, tmp_path):
     gentle = {"steps": 1, "learning_rate": 1e-9, "options": {"aux_heads": True}}
     assert train(out=tmp_path, weights=finished.model, **gentle).top1 == finished.top1
+
+
+def test_folders_named_by_wordnet_id_keep_the_head_too(finished):
+    model = replace(finished.model, labels=tuple("abcdefghij"), wordnet_ids=finished.model.labels)
+    plan = make_plan(None, open_dataset("digits"), Recipe(), model, {})
+    learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
+    chex.assert_trees_all_equal(first_variables(plan, learner), model.variables)
+
+
+def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.Loop, "finish", lambda _: jax.numpy.zeros(2**58).block_until_ready())
+    with pytest.raises(UserError, match=r"not enough memory for batches of 64.*--accumulate"):
+        train(Modeless(), "digits", tmp_path)
 
 
 def test_bad_files_are_named_counted_and_left_out(tmp_path, capsys):

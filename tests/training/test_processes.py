@@ -13,6 +13,7 @@ from flax_inception.weights import run
 from tests.training.toys import has_logged, metrics_of, wait_until
 
 SETTINGS = {"model": "toy", "batch_size": 16, "optimiser": "sgd", "averaging": 0.9, "log_every": 1}
+RESULTS = ["Accuracy", "Run", "Report", "Try next"]
 
 
 def flags(**settings):
@@ -87,7 +88,8 @@ def test_two_hosts_finish_one_hosts_run_and_one_of_them_speaks(tmp_path, launch_
     (first, errors), (second, _) = (host.communicate(timeout=300) for host in hosts)
     assert [host.returncode for host in hosts] == [0, 0], errors
     assert "Resuming from step 2" in errors
-    assert f"{alone.top1:.2%} on 359" in first and "Accuracy" not in second
+    assert f"{alone.top1:.2%} on 359" in first and second == ""
+    assert [line.split(":")[0] for line in first.splitlines()] == RESULTS
     assert metrics_of(pod, "held_out_loss") == [(4, pytest.approx(alone.loss, 1e-4))]
 
 

@@ -1,16 +1,18 @@
 """What a run makes of its settings, short of training."""
 
 import signal
+import socket
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
-from flax_inception import cli
+from flax_inception import cli, models
 from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.training import hosts
-from flax_inception.training.plan import fit_to_devices, make_plan
+from flax_inception.training.plan import default_recipe, fit_to_devices, make_plan
 from flax_inception.training.recipes import RECIPES, Recipe
 
 
@@ -39,12 +41,34 @@ def test_the_default_batch_grows_to_fill_a_pod(monkeypatch):
     [
         ("googlenet_bn", "digits", (8, 8, 1)),
         ("lenet", "digits", (32, 32, 1)),
+        ("inception_v3", "digits", (150, 150, 1)),
         ("inception_v3", "synthetic", (299, 299, 3)),
     ],
 )
 def test_the_image_size_suits_the_data_and_the_network(model, data, shape):
     plan = make_plan(model, open_dataset(data), RECIPES["digits"], None, {})
     assert plan.preprocessing.shape == shape
+
+
+@pytest.mark.parametrize("data", ["digits", "synthetic"])
+def test_every_architecture_takes_its_default_input(data):
+    dataset = open_dataset(data)
+    for name in models.ARCHITECTURES:
+        plan = make_plan(name, dataset, default_recipe(name, data, dataset, None), None, {})
+        assert plan.module.smallest_input <= plan.preprocessing.size <= plan.module.image_size
+        assert plan.module.num_classes == len(dataset.classes)
+
+
+@pytest.mark.parametrize(("data", "flips"), [("digits", False), ("synthetic", True)])
+def test_fine_tuning_mirrors_photos_but_not_small_images(data, flips):
+    recipe = default_recipe(None, data, open_dataset(data), pretrained=mock.Mock())
+    assert recipe.freeze and recipe.augmentation.flip == flips
+
+
+def test_a_sweeps_numpy_values_can_be_recorded():
+    recipe = Recipe(seed=np.int64(3), batch_size=np.int32(8), learning_rate=np.float32(0.5))
+    recorded = make_plan("lenet", open_dataset("digits"), recipe, None, {}).describe().to_json()
+    assert '"seed": 3,' in recorded and '"learning_rate": 0.5,' in recorded
 
 
 def test_holding_out_leaves_the_test_split_unseen():
@@ -74,6 +98,11 @@ def test_only_auto_lets_jax_look_for_a_cluster(initialize):
     assert "cluster_detection_method" not in initialize.call_args.kwargs
 
 
+def test_a_port_that_is_taken_gets_a_message(initialize):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="in use"):
+        hosts.join(f"127.0.0.1:{taken.getsockname()[1]}", 2, 0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -87,6 +116,7 @@ def test_only_auto_lets_jax_look_for_a_cluster(initialize):
         ("--batch-size 0", "batch_size must be a whole number above 0"),
         ("--learning-rate nan", "learning_rate must be above 0"),
         ("--epochs 1 --steps 1", "not both"),
+        ("--epochs 1e12", "at most 2,147,483,647 steps"),
         ("--log-every 0", "at least 1"),
         ("--devices 0", "at least 1"),
         ("--freeze", "needs pretrained --weights"),
