@@ -1,20 +1,20 @@
 """Process-wide settings. The command line makes them; a library user calls `setup`."""
 
 import ctypes
-import os
 import platform
 from contextlib import suppress
 from typing import Any
 
 import jax
+import loky
 import platformdirs
 
 CACHE_BYTES = 2**31
 
 
 def cores() -> int:
-    """The number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process may use, within a container's quota too."""
+    return loky.cpu_count()
 
 
 def compiler_options(backend: str, long_in_float32: bool = False) -> dict[str, Any]:

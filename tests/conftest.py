@@ -13,6 +13,7 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
 import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.devices()  # settles their number, which a command that runs in this process would change
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from ..errors import UserError
 from ..reports.text import printable
@@ -98,14 +98,15 @@ def train(
         given = {name: value for name, value in options.items() if value is not None}
         result = job.train(**arguments, options=given)
 
-    if result.unreadable:
-        print(f"Unreadable images left out: {len(result.unreadable)}", file=sys.stderr)
     if hosts.is_first():
         folder = str(result.folder).removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
         print(f"Accuracy: {result.top1:.2%} on {result.count:,} held-out images")
         print(f"Run:      {folder}")
         print(f"Report:   {folder}/report.html")
         print(f"Try next: {shlex.join(['flax-inception', 'evaluate', folder, data])}")
+    if result.unreadable:
+        print(f"Unreadable images left out: {len(result.unreadable)}", file=sys.stderr)
+        raise Exit(1)
 
 
 def _silence_orbax() -> None:

@@ -56,6 +56,7 @@ def read_tfds(name: str) -> Dataset:
             "in any order. Set TFDS_DATA_DIR to another folder, to prepare it as array_record."
         )
     image, label = _keys(builder)
+    _allow_open_files(sum(split.num_shards for split in info.splits.values()))
     splits = (Records(builder, s, image, label) for s in ("train", *HELD_OUT) if s in info.splits)
     # A competition's test split has -1 for every label.
     labelled = [split for split in splits if len(split) and split[0][1] >= 0]
@@ -64,6 +65,17 @@ def read_tfds(name: str) -> Dataset:
     train, held_out = labelled[0], labelled[1] if labelled[1:] else None
     identity = f"{info.full_name} {len(train)}".encode()
     return Dataset.of(info.features[label].names, train, held_out, identity)
+
+
+def _allow_open_files(shards: int) -> None:
+    """A shard stays open once read. ImageNet has over 1,024, the usual limit for a process."""
+    import resource  # not on Windows, where `array_record` does not run either
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < (wanted := shards + 1024):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
+        )
 
 
 def _keys(builder: Any) -> tuple[str, str]:

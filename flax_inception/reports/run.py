@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ..data.sources import Source
 from ..weights.run import Description
@@ -149,8 +149,8 @@ def _mistakes(scores: Predictions, classes: Sequence[str], held_out: Source) -> 
 def _thumbnail(image: Image.Image) -> str:
     enlarging = max(image.size) < THUMBNAIL  # then its pixels stay sharp, as the network saw them
     method = Image.Resampling.NEAREST if enlarging else Image.Resampling.LANCZOS
-    picture = io.BytesIO()
-    ImageOps.contain(image, (THUMBNAIL, THUMBNAIL), method).save(picture, "png")
+    width, height = (max(round(side * THUMBNAIL / max(image.size)), 1) for side in image.size)
+    image.resize((width, height), method).save(picture := io.BytesIO(), "png")
     return _inline(picture, "A misclassified image")
 
 

@@ -15,6 +15,10 @@ from ..weights.atomic import replacing
 from . import hosts
 
 METRICS, EVENTS, REPORT = "metrics.jsonl", "tensorboard", "report.html"
+FINGERPRINTS = {  # what it means when one differs
+    "data": "other data (if an image was added, removed or renamed, even a bad one, undo that)",
+    "weights": "other weights",
+}
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:
@@ -84,9 +88,7 @@ def _differences(recorded: run.Description, wanted: run.Description) -> list[str
 
     there, here = settings(recorded), settings(wanted)
     return [
-        f"other {name}"
-        if name in ("data", "weights")
-        else f"{name} is {there.get(name)} there and {here.get(name)} here"
+        FINGERPRINTS.get(name, f"{name} is {there.get(name)} there and {here.get(name)} here")
         for name in there | here
         if there.get(name) != here.get(name)
     ]

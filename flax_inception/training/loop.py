@@ -2,8 +2,8 @@
 
 import math
 import signal
-import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ from .step import METRICS, Learner, State
 from .transfer import first_variables
 
 STATISTICS_BATCHES, HURRIED_STATISTICS_BATCHES = 8, 2
+CALLS_TIMED = 4  # together, since one call's time includes loading the next one's batches
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Loop:
         self, state: State, batches: Iterator[Batch], writer: run.CheckpointWriter, signals: list
     ) -> tuple[Tree, Scores | None, int]:
         """Run to the last step or to a signal, and save there."""
-        pace = 1
+        pace, first_step = 1, self.step
+        recent: deque[tuple[float, int]] = deque(maxlen=CALLS_TIMED)
         count, staged = self._stage(batches, self.step, pace)
         while True:
             started = time.monotonic()
@@ -89,10 +91,14 @@ class Loop:
             history = np.asarray(self.replicas.fetch(metrics))[:count]
             # Hosts must make the same calls, so they share what they saw before they act on it.
             stop, seconds = hosts.largest(max(signals, default=0), time.monotonic() - started)
-            pace = self.replicas.pace(seconds / count)
+            recent.append((seconds, count))
+            seconds_a_step = float(np.divide(*np.sum(recent, 0)))
+            if self.step == first_step:  # that was mostly compilation
+                recent.clear()
+            pace = self.replicas.pace(seconds_a_step)
             writer.check()
 
-            *earlier, last = self._records(history, float(seconds))
+            *earlier, last = self._records(history, seconds_a_step)
             self._log(earlier)
             if stop or self._is_due(self.every.evaluate) or self._is_due(self.every.checkpoint):
                 variables, scores = self._save(state, last, writer, hurried=bool(stop))
@@ -108,10 +114,10 @@ class Loop:
         count = min(pace, self.plan.steps - step, *until_saves)
         return count, self.replicas.stage([self._noted(b) for b in islice(batches, count)])
 
-    def _records(self, history: np.ndarray, seconds: float) -> list[Record]:
+    def _records(self, history: np.ndarray, seconds_a_step: float) -> list[Record]:
         """Account for the steps of one call."""
         batch, records = self.plan.recipe.batch_size, []
-        rate = len(history) * batch / seconds
+        rate = batch / seconds_a_step
         for metrics in history:
             self.step += 1
             self._check_finite(metrics)
@@ -135,7 +141,12 @@ class Loop:
             variables = settled_variables(self.replicas, state, islice(batches, count))
         self._check_finite((state, variables))
 
-        scores = self._evaluate(variables) if evaluating else None
+        try:
+            scores = self._evaluate(variables) if evaluating else None
+        except Exception:
+            if jax.process_count() == 1:  # in a pod, a save could wait for a host that has ended
+                self._write(state, variables, record, writer)
+            raise
         if scores:
             summary = scores.summary()
             self._check_finite(summary)
@@ -144,11 +155,16 @@ class Loop:
                 f"epoch {record['epoch']:.1f}, step {self.step}: "
                 f"held-out accuracy {summary['top1']:.2%}, loss {summary['loss']:.3f}"
             )
+        self._write(state, variables, record, writer)
+        return variables, scores
+
+    def _write(
+        self, state: State, variables: Tree, record: Record, writer: run.CheckpointWriter
+    ) -> None:
         self._log([record])
         if self.journal:
             self.journal.sync()  # first, so that no checkpoint is ahead of the metrics
         writer.save(self.step, variables, _by_path(state), record.get("held_out_top1"))
-        return variables, scores
 
     def _evaluate(self, variables: Tree) -> Scores:
         plan = self.plan
@@ -181,7 +197,7 @@ class Loop:
         """Name each bad file once. Every host does, since only it has read its share."""
         for message in sorted(set(batch.unreadable) - self.unreadable):
             self.unreadable.add(message)
-            print(f"Left out {printable(message)}", file=sys.stderr)
+            self.progress.warn(f"Left out {printable(message)}")
         return batch
 
     def _log(self, records: list[Record]) -> None:

@@ -21,6 +21,7 @@ from .recipes import RECIPES, Recipe
 
 TRAINING_OPTIONS = ("aux_heads", "dropout", "aux_dropout")  # pretrained weights fix the others
 MOST_STEPS = 2**31 - 1  # the devices count them in int32
+MOST_CPU_DEVICES = 16  # by default, since each has its own copy of the weights and the optimiser
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ def make_plan(
     if recipe.total_steps(len(dataset.train)) > MOST_STEPS:
         raise UserError(f"A run has at most {MOST_STEPS:,} steps. Lower --epochs or --steps.")
     size = recipe.image_size or dataset.image_size
+    if recipe.freeze and (idle := [name for name in TRAINING_OPTIONS if options.get(name)]):
+        raise UserError(f"{idle[0]} does nothing while the backbone is frozen. Add --no-freeze.")
 
     if isinstance(model, nn.Module):
         if options:
@@ -123,7 +126,8 @@ def fit_to_devices(recipe: Recipe, devices: int | None, *, chosen: bool) -> tupl
         raise UserError(f"devices must be from 1 to {available}, the number here, not {devices}.")
     unit = jax.process_count() * recipe.accumulate
     if devices is None and jax.default_backend() == "cpu":
-        devices = max((n for n in range(1, available + 1) if batch % (n * unit) == 0), default=1)
+        counts = range(1, min(available, MOST_CPU_DEVICES) + 1)
+        devices = max((n for n in counts if batch % (n * unit) == 0), default=1)
     devices = devices or available
     unit *= devices
     if batch % unit == 0:

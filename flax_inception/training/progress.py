@@ -1,5 +1,6 @@
 """A run's progress on standard error: a bar in a terminal, and a line now and then in a log."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,9 +12,15 @@ from rich.console import Console
 SECONDS_BETWEEN_LINES = 10
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee` that reads this. Rich would exit, before the run has saved."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Progress:
     def __init__(self, steps: int, quiet: bool) -> None:
-        self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False)
+        self._quiet, self._console = quiet, _Console(stderr=True, markup=False, emoji=False)
         self._bar = progress.Progress(
             progress.BarColumn(16),
             progress.TextColumn("{task.description}"),
@@ -27,10 +34,14 @@ class Progress:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        with self._bar if self._console.is_terminal else nullcontext():
+        with self._bar if self._console.is_terminal and not self._quiet else nullcontext():
             yield
 
     def say(self, message: str) -> None:
+        if not self._quiet:
+            self.warn(message)
+
+    def warn(self, message: str) -> None:
         self._console.print(message, highlight=False, soft_wrap=True)
 
     def update(self, step: int, loss: float, images_per_second: float) -> None:

@@ -148,7 +148,8 @@ class CheckpointWriter:
     def check(self) -> None:
         """Report a failure of the save that runs in the background, without waiting for it."""
         with writing_to(self.folder):
-            self._manager.check_for_errors()
+            if not self._manager.is_saving_in_progress():
+                self._manager.wait_until_finished()  # `check_for_errors` would miss it
 
     def close(self) -> None:
         with writing_to(self.folder):

@@ -2,8 +2,10 @@
 
 import gzip
 import io
+import resource
 import socket
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -36,7 +38,7 @@ class SmoothPhotos(tfds.core.GeneratorBasedBuilder):
         for seed in range(count):
             photo(seed=seed).save(file := io.BytesIO(), "PNG")
             file.seek(0)
-            yield seed, {"image": file, "label": -1 if name == "test" else seed}
+            yield seed, {"image": file, "label": -1 if name == "test" else seed % 10}
 
 
 class CompetitionPhotos(SmoothPhotos):
@@ -75,6 +77,20 @@ def test_it_is_prepared_once_and_read_without_tensorflow(monkeypatch):
     expected = [preprocessing.crop(photo(seed=label)) for label in batch.labels]
     np.testing.assert_array_equal(batch.images, expected)
     assert "tensorflow" not in sys.modules
+
+
+def test_more_shards_than_the_process_may_open_files_are_read(monkeypatch):
+    monkeypatch.setattr(SmoothPhotos, "splits", (("train", 300),))
+    monkeypatch.setattr(
+        tfds.download, "DownloadConfig", partial(tfds.download.DownloadConfig, num_shards=300)
+    )
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, usual[1]))
+    try:
+        records = open_dataset("tfds:smooth_photos").whole
+        assert sum(records[i][1] for i in range(300)) == 30 * sum(range(10))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_an_unlabelled_test_split_is_not_scored():

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 from flax_inception.data.augmentation import Augmentation
@@ -28,7 +27,7 @@ from flax_inception.training.recipes import Recipe
 from flax_inception.training.step import Learner
 from flax_inception.training.transfer import first_variables
 from flax_inception.weights import run
-from tests.training.toys import metrics_of
+from tests.training.toys import metrics_of, write_pictures
 
 SHORT = {"steps": 24, "batch_size": 32, "learning_rate": 0.02, "averaging": 0.9, "devices": 2}
 OFTEN = {"log_every": 1, "evaluate_every": 12}
@@ -51,16 +50,6 @@ def halfway(finished, tmp_path):
 
 def steps_kept(folder):
     return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
-
-
-def write_pictures(folder, classes=("dark", "light"), each=10):
-    random = np.random.default_rng(0)
-    for shade, name in enumerate(classes):
-        (folder / name).mkdir(parents=True)
-        for number in range(each):
-            pixels = random.integers(150 * shade, 150 * shade + 100, (12, 10), np.uint8)
-            Image.fromarray(pixels).save(folder / name / f"{number}.png")
-    return folder
 
 
 def test_a_run_loads_and_every_held_out_image_counts_once(finished):
@@ -240,8 +229,15 @@ def test_fine_tuning_swaps_the_head_and_frozen_means_unchanged(finished, tmp_pat
 
 
 def test_fine_tuning_on_the_same_classes_keeps_the_head(finished, tmp_path):
-    gentle = {"steps": 1, "learning_rate": 1e-9, "options": {"aux_heads": True}}
+    gentle = {"steps": 1, "learning_rate": 1e-9}
     assert train(out=tmp_path, weights=finished.model, **gentle).top1 == finished.top1
+
+
+def test_new_auxiliary_heads_need_a_backbone_that_learns(finished, tmp_path):
+    settings = {"out": tmp_path, "weights": finished.model, "options": {"aux_heads": True}}
+    with pytest.raises(UserError, match="--no-freeze"):
+        train(**settings)
+    assert "aux" in train(**settings, freeze=False, steps=1).model.variables["params"]
 
 
 def test_folders_named_by_wordnet_id_keep_the_head_too(finished):
@@ -255,15 +251,6 @@ def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch):
     monkeypatch.setattr(loop.Loop, "finish", lambda _: jax.numpy.zeros(2**58).block_until_ready())
     with pytest.raises(UserError, match=r"not enough memory for batches of 64.*--accumulate"):
         train(Modeless(), "digits", tmp_path)
-
-
-def test_bad_files_are_named_counted_and_left_out(tmp_path, capsys):
-    for split in ("train", "val"):
-        write_pictures(tmp_path / "data" / split, each=4)
-        (tmp_path / "data" / split / "dark" / "0.png").write_bytes(b"")
-    result = train("toy", tmp_path / "data", tmp_path / "run", image_size=8, steps=2)
-    assert len(result.unreadable) == 2 and result.count == 7
-    assert capsys.readouterr().err.count("0.png") == 2
 
 
 def test_the_default_batch_fits_any_devices_and_stays_when_they_change(tmp_path):

@@ -106,3 +106,4 @@ def test_inference_holds_cpu_forms_only_for_a_cpu(learner, platform):
         assert CPU_FORM.search(text)
     else:
         assert_portable(text)
+    assert ("stablehlo.gather" in text) == (platform == "cpu")  # prepared kernels have no scope

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from flax_inception import cli, layers, models
 from flax_inception.data.preprocessing import Preprocessing
@@ -46,6 +47,16 @@ def random_batches(count, size=8):
     random = np.random.default_rng(0)
     images = random.integers(0, 256, (count, size, *GREY.shape), np.uint8)
     return list(zip(images, random.integers(0, 10, (count, size), np.int32), strict=True))
+
+
+def write_pictures(folder, classes=("dark", "light"), each=10):
+    random = np.random.default_rng(0)
+    for shade, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for number in range(each):
+            pixels = random.integers(150 * shade, 150 * shade + 100, (12, 10), np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
 
 
 def started(module, devices, **settings):
