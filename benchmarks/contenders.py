@@ -6,15 +6,19 @@ one piece of work to the end, and returns the number of images and its logits or
 
 import importlib.util
 import json
+import math
+import os
 import resource
 import sys
 import time
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 RATE, AUX_WEIGHT = 1e-4, 0.3
+MACHINE = json.loads(os.environ.get("BENCHMARK_MACHINE", "{}"))  # as JAX sees it, for the peers
 
 
 def prepare(folder, name, batch, size):
@@ -75,6 +79,7 @@ def ours(folder, batch, work, precision, mode):
 def our_training(model, batch, precision, tuned):
     """The very calls that `fi.train` makes, less its data, logs and checkpoints."""
     import flax_inception as fi
+    from flax_inception.training.plan import fit_to_devices
     from flax_inception.training.replicas import Replicas
     from flax_inception.training.step import Learner
 
@@ -89,15 +94,18 @@ def our_training(model, batch, precision, tuned):
         aux_weight=AUX_WEIGHT,
     )
     learner = Learner(model.module, recipe, model.preprocessing, examples=size * 1000)
-    replicas = Replicas(learner, devices=1 if size % 2 else None)
+    replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True)[1])
     state = replicas.replicate(learner.first_state(model.variables, seed=0))
+
+    @cache  # as PyTorch's batch stays on its device
+    def staged(steps):
+        return replicas.stage([(batch["pixels"], batch["labels"])] * steps)
 
     def train():
         nonlocal state, steps
         start, images = time.perf_counter(), size * steps
-        staged = replicas.stage([(batch["pixels"], batch["labels"])] * steps)
         with nullcontext() if tuned else fi.plain():
-            state, metrics = replicas.train(state, staged)
+            state, metrics = replicas.train(state, staged(steps))
         loss = replicas.fetch(metrics)[0, 0]
         steps = replicas.pace((time.perf_counter() - start) / steps) if tuned else 1
         return images, loss
@@ -108,7 +116,8 @@ def our_training(model, batch, precision, tuned):
 def pytorch(folder, batch, work, precision, mode):
     import torch
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cpu" if MACHINE["platform"] == "cpu" else "cuda"
+    torch.set_num_threads(MACHINE["cores"])
     torch.backends.cudnn.benchmark = True
     layout = torch.contiguous_format if mode == "eager" else torch.channels_last
     net = torch.load(folder / "twin.pt", weights_only=False).to(device, memory_format=layout)
@@ -119,8 +128,10 @@ def pytorch(folder, batch, work, precision, mode):
     optimiser = torch.optim.SGD(net.parameters(), RATE, 0.9, weight_decay=1e-4, fused=True)
     net.train(work == "train")
     if mode == "compile":
-        options = {"freezing": work != "train", "triton.cudagraphs": device == "cuda"}
-        net = torch.compile(net, options=options)
+        from torch._inductor import config
+
+        config.freezing = work != "train"  # as an option of `compile`, Dynamo would not see it
+        net = torch.compile(net, options={"triton.cudagraphs": device == "cuda"})
 
     def infer():
         with torch.no_grad(), autocast:
@@ -140,22 +151,24 @@ def pytorch(folder, batch, work, precision, mode):
     return train if work == "train" else infer
 
 
-def onnx_file(folder, images):
-    """The twin as PyTorch exports it, and its input."""
-    path, images = folder / f"twin-{len(images)}.onnx", images.transpose(0, 3, 1, 2).copy()
-    if not path.exists():
-        import torch
+def export(folder):
+    """Write the twin as PyTorch exports it, for the runtimes."""
+    import torch
 
-        twin = torch.load(folder / "twin.pt", weights_only=False)
-        torch.onnx.export(twin, (torch.from_numpy(images),), path, input_names=["images"])
-    return path, images
+    twin = torch.load(folder / "twin.pt", weights_only=False)
+    images = torch.from_numpy(np.load(folder / "batch.npz")["images"]).permute(0, 3, 1, 2)
+    options = {"input_names": ["images"], "dynamic_shapes": [{0: "batch"}]}
+    torch.onnx.export(twin, (images.contiguous(),), folder / "twin.onnx", **options)
+    return {}
 
 
 def onnxruntime(folder, batch, work, precision, mode):
     import onnxruntime
 
-    path, images = onnx_file(folder, batch["images"])
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    images, options = batch["images"].transpose(0, 3, 1, 2).copy(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = MACHINE["cores"]
+    options.add_free_dimension_override_by_name("batch", len(images))
+    session = onnxruntime.InferenceSession(folder / "twin.onnx", options, ["CPUExecutionProvider"])
     return lambda: (len(images), session.run(None, {"images": images})[0])
 
 
@@ -164,17 +177,30 @@ def openvino(folder, batch, work, precision, mode):
         sys.exit("OpenVINO would report usage. First run: pip uninstall openvino-telemetry")
     import openvino
 
-    path, images = onnx_file(folder, batch["images"])
+    # In streams, each core takes a share of the batch, as each of our devices does.
+    images = batch["images"].transpose(0, 3, 1, 2).copy()
+    shares = np.split(images, math.gcd(len(images), MACHINE["cores"]) if mode == "streams" else 1)
     core = openvino.Core()
-    model = core.read_model(path)
+    model = core.read_model(folder / "twin.onnx")
+    model.reshape(shares[0].shape)
     if precision == "int8":
         import nncf
 
-        model = nncf.quantize(model, nncf.Dataset([images]), subset_size=1)
+        model = nncf.quantize(model, nncf.Dataset(shares), subset_size=len(shares))
     floats = {"float32": "f32", "bfloat16": "bf16"}
     hint = {"INFERENCE_PRECISION_HINT": floats[precision]} if precision in floats else {}
-    compiled = core.compile_model(model, "CPU", hint)
-    return lambda: (len(images), compiled(images)[0])
+    threads = {"NUM_STREAMS": str(len(shares)), "INFERENCE_NUM_THREADS": MACHINE["cores"]}
+    compiled = core.compile_model(model, "CPU", hint | threads)
+    requests = [compiled.create_infer_request() for _ in shares]
+
+    def infer():
+        for request, share in zip(requests, shares, strict=True):
+            request.start_async(share, share_inputs=True)
+        for request in requests:
+            request.wait()
+        return len(images), np.concatenate([r.get_output_tensor().data for r in requests])
+
+    return infer
 
 
 def matrix_rate():
@@ -223,6 +249,8 @@ if __name__ == "__main__":
     match json.loads(sys.argv[1]):
         case ["prepare", folder, *arguments]:
             reply(prepare(Path(folder), *arguments))
+        case ["export", folder]:
+            reply(export(Path(folder)))
         case ["matrix_rate"]:
             reply(matrix_rate())
         case ["serve", folder, *arguments]:

@@ -18,6 +18,7 @@ ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contenders share one GPU
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
 }
 
 

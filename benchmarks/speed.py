@@ -7,10 +7,12 @@ It prints every contender's rate, and then each speed target with its measured r
 
 import argparse
 import json
+import os
 import platform
 import sys
 import tempfile
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import loading
@@ -20,11 +22,15 @@ from flax_inception.runtime import cores
 
 F32, BF16, INT8 = "float32", "bfloat16", "int8"
 RACES = ("train", "infer", "one-image")
+PEERS = ("torch", "onnxruntime", "openvino")
 
 
 def contenders(name, on_cpu, eager_only):
-    """The field of one race. Ours in float32 comes first, as the reference."""
+    """The field of one race. Ours comes first, as the reference."""
     work = "train" if name == "train" else "infer"
+    if not on_cpu:  # few, since they all stay in the device's memory
+        peers = [Contender("PyTorch", work, BF16, mode) for mode in ("channels-last", "compile")]
+        return [Contender("ours", work, BF16), *peers]
     precisions = [F32] if name == "one-image" or eager_only else [F32, BF16]
     field = [Contender("ours", work, p) for p in precisions]
     field += [Contender("PyTorch", work, p, "channels-last") for p in precisions]
@@ -32,9 +38,11 @@ def contenders(name, on_cpu, eager_only):
         return field
     field += [Contender("PyTorch", work, F32, "eager"), Contender("ours", work, F32, "plain")]
     field += [Contender("PyTorch", work, p, "compile") for p in precisions]
-    if name == "infer" and on_cpu:
+    if name == "infer":
         field += [Contender("ours", work, INT8), Contender("ONNX Runtime", work, F32)]
-        field += [Contender("OpenVINO", work, p) for p in (F32, BF16, INT8)]
+        field += [
+            Contender("OpenVINO", work, p, m) for p in (F32, BF16, INT8) for m in ("", "streams")
+        ]
     return field
 
 
@@ -72,8 +80,8 @@ def targets(name, results, on_cpu):
         if own and rival:
             yield row, str(rival), results[own].rate / results[rival].rate, target
     for precision in (F32, BF16) if name == "train" and on_cpu else ():
-        if own := ours(precision):
-            rival = Contender("PyTorch", "train", precision, "channels-last")
+        rival = Contender("PyTorch", "train", precision, "channels-last")
+        if (own := ours(precision)) and rival in results:
             ratio = results[rival].memory / results[own].memory
             yield f"peak memory in training, {precision}", str(rival), ratio, 1.0
 
@@ -81,6 +89,8 @@ def targets(name, results, on_cpu):
 def first_results(results, folder, arguments):
     """The rows for the time to a first result: in the race, and again with a warm cache."""
     pair = Contender("ours", "infer", F32), Contender("PyTorch", "infer", F32, "compile")
+    if not all(contender in results for contender in pair):
+        return
     cold = [results[c].first for c in pair]
     warm = [start(c, folder, arguments.batch, arguments.python).close().first for c in pair]
     for cache, (own, rival) in ("cold", cold), ("warm", warm):
@@ -113,7 +123,8 @@ def measure(arguments, scratch):
     print(
         f"{machine['device']}, {cores()} cores, {platform.machine()}; JAX {machine['jax']}", end=""
     )
-    print(*(f", {p} {version(p)}" for p in ("torch", "onnxruntime", "openvino")), sep="")
+    print(*(f", {p} {version(p)}" for p in PEERS if find_spec(p)), sep="")
+    os.environ["BENCHMARK_MACHINE"] = json.dumps({"cores": cores(), **machine})
     print("Matrix rate, GMAC/s:", {p: round(rate / 1e9) for p, rate in machine["rates"].items()})
     for network in arguments.networks:
         folder = scratch / network
@@ -124,12 +135,14 @@ def measure(arguments, scratch):
             field = [c for c in field if not any(t in f"{c.work} {c}" for t in arguments.skip)]
             if not (folder / "twin.pt").exists():
                 field = [field[0], field[0]._replace(mode="plain")]
+            if any(c.library in ("ONNX Runtime", "OpenVINO") for c in field):
+                Worker(["export", folder], folder).close()
             images = 1 if name == "one-image" else arguments.batch
             results = race(field, folder, images, arguments.rounds, arguments.python)
             print_results(f"{network}: {name}, batch {images}", results, macs, machine["rates"])
             if (folder / "twin.pt").exists():
                 yield from ((network, *row) for row in targets(name, results, on_cpu))
-                if name == "infer" and not arguments.eager_only:
+                if name == "infer" and not arguments.keep:
                     yield from (
                         (network, *row) for row in first_results(results, folder, arguments)
                     )

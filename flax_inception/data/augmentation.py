@@ -70,12 +70,12 @@ class Augmentation:
 
         if self.crops_at_random:
             image = decode(picture, shrink)
-            image = _resize(image, self.box(*image.size, draws), preprocessing)
+            pixels = _resize(image, self.box(*image.size, draws), preprocessing)
         else:
-            image = decode(preprocessing.crop(picture))
+            pixels = preprocessing.crop(picture)
         if self.photometric:
-            image = _recolour(image, *1 + self.photometric * (2 * draws["colour"] - 1))
-        return preprocessing.pixels(image)
+            pixels = _recolour(pixels, *1 + self.photometric * (2 * draws["colour"] - 1))
+        return pixels.reshape(preprocessing.shape)
 
     def box(self, width: int, height: int, draws: np.void) -> Box:
         """The random crop. If no try fits, it is the largest that does."""
@@ -107,24 +107,31 @@ class Augmentation:
 PAPER = Augmentation(min_area=0.08, max_aspect=4 / 3, flip=True, photometric=0.4)
 
 
-def _resize(image: Image.Image, box: Box, preprocessing: Preprocessing) -> Image.Image:
-    """Most crops shrink by less than half. There, the mean of four samples is an area filter at
-    half the cost of Pillow's filters."""
-    size, sides = preprocessing.size, (box[2] - box[0], box[3] - box[1])
-    if size <= min(sides) and max(sides) <= 2.5 * size:
-        return image.resize((2 * size, 2 * size), Image.Resampling.NEAREST, box).reduce(2)
-    return image.resize((size, size), preprocessing.filter, box)
+def _resize(image: Image.Image, box: Box, preprocessing: Preprocessing) -> np.ndarray:
+    """Average whole blocks of pixels, and interpolate the rest of the way."""
+    import cv2  # three times as quick at this as Pillow
+
+    size, (start, end) = preprocessing.size, np.reshape(box, (2, 2))
+    blocks = np.maximum((end - start) // size, 1).astype(int)
+    around = np.concatenate([np.floor(start), np.ceil(end)]).astype(int)
+    pixels = preprocessing.pixels(image.reduce(tuple(blocks), tuple(around)))
+    step = (end - start) / blocks / size
+    to_source = np.column_stack([np.diag(step), start % 1 / blocks + (step - 1) / 2])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(pixels, to_source, (size, size), None, flags, cv2.BORDER_REPLICATE)
 
 
 def _recolour(
-    image: Image.Image, brightness: float, contrast: float, saturation: float
-) -> Image.Image:
-    """All three changes are affine in RGB, so they are one matrix and one pass."""
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    grey = LUMA @ np.asarray(image.resize((16, 16), Image.Resampling.NEAREST)).mean((0, 1))
-    mix = contrast * (saturation * np.eye(3) + (1 - saturation) * LUMA)
-    matrix = brightness * np.column_stack([mix, np.full(3, (1 - contrast) * grey)])
-    return image.convert("RGB", tuple(matrix.ravel().tolist()))
+    pixels: np.ndarray, brightness: float, contrast: float, saturation: float
+) -> np.ndarray:
+    """All three changes are affine in the channels, so they are one matrix and one pass."""
+    import cv2
+
+    luma = LUMA if pixels.shape[2:] == (3,) else np.ones(1)
+    grey = luma @ cv2.mean(pixels)[: len(luma)]
+    mix = contrast * (saturation * np.eye(len(luma)) + (1 - saturation) * luma)
+    shift = np.full(len(luma), (1 - contrast) * grey)
+    return cv2.transform(pixels, brightness * np.column_stack([mix, shift]))
 
 
 def _shift(images: np.ndarray, reach: int, draws: np.ndarray) -> np.ndarray:

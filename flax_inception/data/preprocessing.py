@@ -79,6 +79,6 @@ class Preprocessing:
         return [image.resize((side, side), self.filter, tuple(box)) for box in unscaled]
 
     def pixels(self, image: Image.Image) -> np.ndarray:
-        """A finished crop as uint8 [H, W, C], with the network's number of channels."""
+        """The image as uint8 [H, W, C], with the network's number of channels."""
         mode = "L" if len(self.mean) == 1 else "RGB"
-        return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(self.shape)
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))

@@ -17,6 +17,7 @@ from ..errors import UserError
 from ..layers import activations
 from ..layers.preparing import PREPARED, RANGES
 from ..ops import compiling_for
+from ..ops.copying import convert
 from ..runtime import compiler_options
 
 Precision = Literal["float32", "bfloat16", "int8"]
@@ -73,10 +74,11 @@ class Inference:
 
     def forward(self, variables: Variables, images: Array) -> Array:
         with self._tracing():
+            images = convert(images, dtype=self.dtype)
             if self.output == "logits":
-                y: Any = self.module.apply(variables, images.astype(self.dtype))
+                y: Any = self.module.apply(variables, images)
             else:
-                y = activations(self.module, variables, images.astype(self.dtype))[self.output]
+                y = activations(self.module, variables, images)[self.output]
         return y.astype(jnp.float32)
 
     @contextmanager
@@ -101,7 +103,8 @@ class Program:
         self._variables = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
         specs: dict[str, Any] = {"in_specs": (PartitionSpec(), SPLIT), "out_specs": SPLIT}
         forward = jax.shard_map(network.forward, mesh=mesh, check_vma=False, **specs)
-        self._run = jax.jit(forward, compiler_options=compiler_options(network.platform))
+        options = compiler_options(network.platform, float32=network.dtype == jnp.float32)
+        self._run = jax.jit(forward, compiler_options=options)
 
     def __call__(self, images: Images) -> Array:
         """The outputs for up to `size` images, and for the padding that fills the call."""

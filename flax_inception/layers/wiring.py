@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
+from ..ops.copying import join
 from ..ops.forms import may_take_cpu_forms, plain
 from ..ops.window import POINT
 from .conv import Conv, Sibling, run_siblings
@@ -48,7 +48,7 @@ class Fork:
             start = _recorded(opening.conv, next(together)) if opening else x
             done = 0 if opening is None else 2 if opening.pool else 1
             outputs.append(run_chain(branch[done:], start, train))
-        return jnp.concatenate(outputs, axis=-1)
+        return join(*outputs)
 
 
 def _opening(branch: Sequence[Layer], x: Array) -> Sibling | None:

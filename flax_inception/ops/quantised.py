@@ -63,7 +63,7 @@ class Quantised(NamedTuple):
         height, width = window.output(x.shape)
         is_stem = x.shape[-1] < self.values.shape[2]
         # Fused with the stem's shuffle, rounding would take one value at a time.
-        x = apart(self._round, x) if is_stem else self._round(x)
+        x = apart(self._round, x.ravel()).reshape(x.shape) if is_stem else self._round(x)
         zero = self.input_zero.astype(jnp.int8)
         x = jnp.pad(x, ((0, 0), *window.padding, (0, 0)), constant_values=zero)
         x, stride = (_space_to_depth(x, window.stride), 1) if is_stem else (x, window.stride)

@@ -10,6 +10,7 @@ from ..errors import UserError
 Pair = tuple[int, int]
 # Pixels on both sides, as in PyTorch; TensorFlow's "same"; or PyTorch's unpadded ceil mode.
 Padding = int | Pair | Literal["same", "ceil"]
+LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def pair(value: int | Pair) -> Pair:
@@ -58,9 +59,9 @@ class Window(NamedTuple):
 
     def convolve(self, x: Array, kernel: Array, sums: DTypeLike | None = None) -> Array:
         """XLA's own convolution with an [H, W, C, K] kernel."""
-        strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
+        strides = self.stride, self.stride
         return lax.conv_general_dilated(
-            x, kernel, strides, self.padding, dimension_numbers=layout, preferred_element_type=sums
+            x, kernel, strides, self.padding, dimension_numbers=LAYOUT, preferred_element_type=sums
         )
 
 

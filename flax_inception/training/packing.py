@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax import lax
+
+from ..ops.copying import join
 
 Tree = dict[str, Any]
 Buffers = dict[str, Any]
@@ -33,7 +34,7 @@ class Packing:
         for name, paths in self.shapes.items():
             parts = [leaves[path].reshape(-1).astype(self.dtype) for path in paths]
             traced = any(isinstance(part, jax.core.Tracer) for part in parts)
-            buffers[name] = lax.concatenate(parts, 0) if traced else np.concatenate(parts)
+            buffers[name] = join(*parts) if traced else np.concatenate(parts)
         return buffers
 
     def unpack(self, buffers: Buffers) -> Tree:

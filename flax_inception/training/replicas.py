@@ -137,7 +137,7 @@ class Replicas:
         if jax.process_count() > 1:  # there, `pmap` cannot call a program compiled beforehand
             return self._train
         wide = self.learner.recipe.precision != "bfloat16"
-        options = compiler_options(jax.default_backend(), long_in_float32=wide)
+        options = compiler_options(jax.default_backend(), float32=wide, training=True)
         program = self._train.lower(state, staged).compile(options)
         release_freed_memory()
         return program

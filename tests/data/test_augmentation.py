@@ -52,15 +52,25 @@ def test_a_crop_shows_its_box(side, tmp_path):
         assert np.abs(crops.crop(path, Preprocessing(64), row) - expected).mean() < 1.5
 
 
-def test_colours_change_as_with_pillows_three_enhancers():
+def test_a_large_picture_is_averaged_and_not_sampled():
+    stripes = np.resize(np.uint8([0, 255]), (900, 900))
+    for row in DRAWS[:10]:
+        crop = Augmentation(0.5).crop(stripes, Preprocessing(16), row)
+        np.testing.assert_allclose(crop, np.full((16, 16, 3), 127.5), atol=5)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_colours_change_as_with_pillows_three_enhancers(mode):
     image = photo(32, 32).point(lambda value: 100 + value // 5)  # so that nothing clips on the way
+    halves = (0.5,) * len(mode)
+    preprocessing = Preprocessing(32, 1.0, mean=halves, std=halves)
     for row in DRAWS[:20]:
-        expected = image
+        expected = image.convert(mode)
         steps = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
         for enhancer, number in zip(steps, row["colour"], strict=True):
             expected = enhancer(expected).enhance(0.6 + 0.8 * number)
-        found = Augmentation(photometric=0.4).crop(image, Preprocessing(32, 1.0), row)
-        np.testing.assert_allclose(found.astype(int), expected, atol=3.5)
+        found = Augmentation(photometric=0.4).crop(image, preprocessing, row)
+        np.testing.assert_allclose(found.squeeze().astype(int), expected, atol=3.5)
 
 
 def finished(augmentation, image):

@@ -10,6 +10,7 @@ import pytest
 from flax_inception.ops import compiling_for, plain
 from flax_inception.ops.batch_axis import BatchAxis
 from flax_inception.ops.convolution import convolve
+from flax_inception.ops.copying import convert, join
 from flax_inception.ops.cpu import convolution as cpu
 from flax_inception.ops.normalisation import batch_norm
 from flax_inception.ops.pooling import Average, max_pool
@@ -48,6 +49,8 @@ def assert_same(tuned, reference, arrays, dtype):
     [
         ((2, 9, 7, 16), (1, 1), 1, 0, (1, 1)),
         ((3, 37, 41, 3), (7, 7), 2, 3, (1, 1)),  # the stem
+        ((1, 1, 1, 16), (1, 1), 1, 0, (1, 1)),  # a lone row
+        ((2, 14, 13, 1), (5, 3), 3, "same", (1, 1)),  # uneven padding
         ((2, 12, 11, 16), (3, 3), 2, 0, (1, 1)),  # its last row is never read
         ((5, 43, 45, 16), (3, 3), 1, 1, (1, 1)),  # several turns, the last one short
         ((5, 43, 45, 16), (3, 3), 1, 1, (4, 4)),
@@ -133,6 +136,14 @@ def test_batch_norm(relu, dtype):
 
     arrays = 3 + 2 * normal(3, 5, 7, 6), normal(6), normal(6, seed=1)
     assert_same(function, function, arrays, dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_copies(dtype):
+    arrays = [np.round(8 * normal(2, 5, 3, channels)) for channels in (3, 20)]
+    assert_same(join, join, arrays, dtype)
+    converted = convert(jnp.asarray(arrays[0]), dtype=jnp.bfloat16)
+    assert converted.dtype == jnp.bfloat16 and (converted == arrays[0]).all()
 
 
 def pooled(x):

@@ -25,6 +25,8 @@ def product(a: Array, b: Array) -> Array:
 
     That is the quick case. Autodiff would leave it, by multiplying with a wide gradient.
     """
+    if len(a) == 1 and a.dtype.itemsize < 4:  # a lone narrow row takes ten times as long as two
+        return apart(product, jnp.concatenate([a, a]), b)[:1]
     return _contract("mc,ck->mk", a, b.astype(a.dtype))
 
 

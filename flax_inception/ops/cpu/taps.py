@@ -4,6 +4,7 @@ One gather replaces a pad, many strided slices and a concatenation. Its gradient
 which is slow, so gradients gather along the inverse table instead.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..window import Pair, Window
+from .copying import moving
 
 OUTSIDE = -1
 
@@ -115,7 +117,7 @@ def blanked(pixels: Array, table: np.ndarray | Array, fill: float = 0) -> Array:
     if isinstance(table, np.ndarray) and table.min() >= 0:
         return pixels
     outside = jnp.broadcast_to((table < 0)[..., None], pixels.shape)
-    return lax.select(outside, jnp.full_like(pixels, fill), pixels)
+    return moving(partial(lax.select, outside), jnp.full_like(pixels, fill), pixels)
 
 
 def view(x: Array, table: np.ndarray, fill: float = 0) -> Array:

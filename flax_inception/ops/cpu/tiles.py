@@ -59,10 +59,14 @@ class Tiling(NamedTuple):
         dealt = jnp.concatenate([places, spare]).reshape(self.turns, self.a_turn, taps.size)
         return dealt if self.tile == PATCH else dealt.swapaxes(1, 2)
 
+    def gather(self, x: Array, places: Array) -> Array:
+        """One turn's input tiles, in the type that they are multiplied in."""
+        return apart(_gather if self.tile == PATCH else _gather_wide, x, places)
+
     def multiply(self, pixels: Array, kernel: Array) -> Array:
         """One turn's output tiles."""
         if self.tile != PATCH:
-            return winograd.multiply(widen(pixels), kernel, self.size, self.tile)
+            return winograd.multiply(pixels, kernel, self.size, self.tile)
         rows = pixels.reshape(len(pixels), -1)
         return product(rows, kernel.reshape(rows.shape[1], -1))[:, None]
 
@@ -85,11 +89,15 @@ def _gather(x: Array, places: Array) -> Array:
     return blanked(take(x, places), places)
 
 
+def _gather_wide(x: Array, places: Array) -> Array:
+    return blanked(widen(take(x, places)), places)
+
+
 def convolve(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
     """The wide sums of `x` and a kernel that is transformed for `tile`."""
     tiling = Tiling.of(x, window, tile)
     table = tiling.table(tiling.inputs)
-    tiles = lax.map(lambda places: tiling.multiply(apart(_gather, x, places), kernel), table)
+    tiles = lax.map(lambda places: tiling.multiply(tiling.gather(x, places), kernel), table)
     return tiling.assemble(tiles, tiling.outputs)
 
 
@@ -100,8 +108,8 @@ def gradients(
     tiling = Tiling.of(x, window, tile, BACKWARD_TURNS_MERGED)
 
     def turn(total: Array, places: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, pull = jax.vjp(tiling.multiply, apart(_gather, x, places[0]), kernel)
-        for_pixels, for_kernel = pull(widen(_gather(gradient, places[1])))
+        _, pull = jax.vjp(tiling.multiply, tiling.gather(x, places[0]), kernel)
+        for_pixels, for_kernel = pull(_gather_wide(gradient, places[1]))
         return total + for_kernel, for_pixels
 
     tables = tiling.table(tiling.inputs), tiling.table(tiling.outputs)

@@ -1,0 +1,40 @@
+"""Copies that XLA, left alone, would make one value at a time or by way of float32."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from .fusion import apart
+
+
+def moving(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, which only moves values. It has no gradient.
+
+    bfloat16 is moved as its bits, since XLA would convert it to float32 and back.
+    """
+    if any(x.dtype != jnp.bfloat16 for x in arrays):
+        return function(*arrays)
+    return function(*(x.view(jnp.int16) for x in arrays)).view(jnp.bfloat16)
+
+
+def _concatenate(*parts: Array) -> Array:
+    return jnp.concatenate(parts, axis=-1)
+
+
+@jax.custom_jvp
+def join(*parts: Array) -> Array:
+    return apart(partial(moving, _concatenate), *parts)
+
+
+join.defjvp(lambda parts, tangents: (join(*parts), _concatenate(*tangents)))
+
+
+def convert(images: Array, *, dtype: DTypeLike) -> Array:
+    """As one long row, since three channels fill no vector."""
+    if images.dtype == dtype:
+        return images
+    return apart(lambda row: row.astype(dtype), images.ravel()).reshape(images.shape)
