@@ -1,37 +1,44 @@
 """Draws the ratios that `speed.py --json FILE` wrote.
 
-python benchmarks/chart.py FILE docs/images/speed.png
+python benchmarks/chart.py FILE... docs/images/speed.png
 """
 
 import json
 import sys
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-MET, MISSED = "#2a7fb8", "#d9822b"
+
+def distinct(values):
+    return list(dict.fromkeys(values))
 
 
 def draw(rows):
-    networks = list(dict.fromkeys(network for network, *_ in rows if network))
-    figure = Figure(figsize=(9, 0.27 * len(rows) + 1.5), layout="constrained")
-    panels = figure.subplots(len(networks), sharex=True, squeeze=False)[:, 0]
+    networks, versions, works = (distinct(row[i] for row in rows if row[0]) for i in range(3))
+    figure = Figure(figsize=(10, 0.42 * len(works) + 1.3), layout="constrained")
+    panels = figure.subplots(1, len(networks), sharey=True, squeeze=False)[0]
+    height = 0.8 / len(versions)
     for network, panel in zip(networks, panels, strict=True):
-        _, works, rivals, ratios, targets = zip(*(r for r in rows if r[0] == network), strict=True)
-        names = [f"{w} / {r.split(':')[0]}" for w, r in zip(works, rivals, strict=True)]
-        colours = [MET if r >= t else MISSED for r, t in zip(ratios, targets, strict=True)]
-        places = range(len(names))
-        bars = panel.barh(places, [r - 1 for r in ratios], left=1, color=colours, tick_label=names)
-        panel.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=6, fontsize=8)
-        panel.plot(targets, places, "k|", markersize=12)
+        for number, version in enumerate(versions):
+            own = [(works.index(r[2]), *r[4:]) for r in rows if r[:2] == [network, version]]
+            places, ratios, targets = np.transpose(own)
+            middles = places - 0.4 + (number + 0.5) * height
+            bars = panel.barh(middles, ratios - 1, height, left=1, label=version)
+            panel.bar_label(bars, [f"{r:.2f}" for r in ratios], padding=3, fontsize=8)
+            panel.vlines(targets, places - 0.45, places + 0.45, "black", "dotted", linewidth=1)
         panel.axvline(1, color="grey", linewidth=0.8)
         panel.set_xscale("log", base=2)
         panel.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
-        panel.set(title=network, xlim=(0.4, 12), ylim=(len(names) - 0.5, -0.5))
-        panel.tick_params(labelsize=8)
-    panels[-1].set_xlabel("times better than the peer; a tick marks the target, orange a miss")
+        panel.set_yticks(range(len(works)), works)
+        panel.set(title=network, xlim=(0.3, 10), ylim=(len(works) - 0.5, -0.5))
+    panels[-1].legend(loc="upper right")
+    figure.supxlabel("times better than the best peer; dots mark the target", fontsize=10)
     return figure
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text())).savefig(sys.argv[2], dpi=110)
+    *files, picture = sys.argv[1:]
+    rows = [row for file in files for row in json.loads(Path(file).read_text())]
+    draw(rows).savefig(picture, dpi=110)

@@ -27,9 +27,11 @@ class Contender(NamedTuple):
     work: str  # "train" or "infer"
     precision: str
     mode: str = ""
+    jax: str = ""  # the version, where ours runs on several
+    python: str = sys.executable
 
     def __str__(self):
-        return " ".join(filter(None, [self.library, self.mode, self.precision]))
+        return " ".join(filter(None, [self.library, self.jax, self.mode, self.precision]))
 
 
 class Result(NamedTuple):
@@ -75,18 +77,17 @@ class Worker:
         return self
 
 
-def start(contender, folder, images, our_python):
+def start(contender, folder, images):
     cache = folder / f"{contender.work} {contender} {images}".replace(" ", "-")
-    python = our_python if contender.library == "ours" else sys.executable
-    return Worker(["serve", folder, images, *contender], cache, python)
+    return Worker(["serve", folder, images, *contender[:4]], cache, contender.python)
 
 
-def race(contenders, folder, images, rounds, our_python):
+def race(contenders, folder, images, rounds):
     """Each contender's result. The first round only warms up."""
     workers = {}
     for contender in contenders:
         print(f"starting {contender}", file=sys.stderr)
-        workers[contender] = start(contender, folder, images, our_python)
+        workers[contender] = start(contender, folder, images)
     outputs = {c: np.array(worker.first_reply["output"]) for c, worker in workers.items()}
     reference = outputs[contenders[0]]
     for contender, output in outputs.items():

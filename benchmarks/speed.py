@@ -13,6 +13,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import loading
@@ -63,12 +64,12 @@ def targets(name, results, on_cpu):
     rows = {
         "train": [
             ("train, float32", ours(F32), peer(F32), 1.2),
-            ("train, float32", ours(F32), best(lambda c: c.mode == "plain"), 3.0),
+            ("train, float32, over plain Flax", ours(F32), best(lambda c: c.mode == "plain"), 3.0),
             ("train, fastest precision", ours(F32, BF16), peer(F32, BF16), 1.0),
         ],
         "infer": [
             ("inference, float32", ours(F32), peer(F32), 1.25),
-            ("inference, float32", ours(F32), peer(F32, mode="compile"), 1.2),
+            ("inference, float32, over torch.compile", ours(F32), peer(F32, mode="compile"), 1.2),
             ("inference, bfloat16", ours(BF16), peer(BF16, mode="compile"), 1.0),
             ("inference, int8", ours(INT8), peer(F32, BF16), 1.25),
         ],
@@ -86,20 +87,17 @@ def targets(name, results, on_cpu):
             yield f"peak memory in training, {precision}", str(rival), ratio, 1.0
 
 
-def first_results(results, folder, arguments):
+def first_results(results, folder, images):
     """The rows for the time to a first result: in the race, and again with a warm cache."""
-    pair = Contender("ours", "infer", F32), Contender("PyTorch", "infer", F32, "compile")
-    if not all(contender in results for contender in pair):
+    rival = Contender("PyTorch", "infer", F32, "compile")
+    if rival not in results:
         return
-    cold = [results[c].first for c in pair]
-    warm = [start(c, folder, arguments.batch, arguments.python).close().first for c in pair]
-    for cache, (own, rival) in ("cold", cold), ("warm", warm):
-        yield (
-            f"first result, {cache}",
-            f"{pair[1]}: {own:.1f} s against {rival:.1f} s",
-            rival / own,
-            2.0,
-        )
+    ours = [c for c in results if c[:4] == ("ours", "infer", F32, "")]
+    cold = {c: results[c].first for c in [rival, *ours]}
+    warm = {c: start(c, folder, images).close().first for c in cold}
+    for own, (cache, seconds) in product(ours, {"cold": cold, "warm": warm}.items()):
+        against = f"{rival}: {seconds[own]:.1f} s against {seconds[rival]:.1f} s"
+        yield own.jax, f"first result, {cache}", against, seconds[rival] / seconds[own], 2.0
 
 
 def print_results(title, results, macs, rates):
@@ -116,45 +114,55 @@ def print_results(title, results, macs, rates):
         )
 
 
-def measure(arguments, scratch):
-    machine = Worker(["matrix_rate"], scratch / "machine", arguments.python).close().first_reply
-    on_cpu = machine["platform"] == "cpu"
-    arguments.batch = arguments.batch or (16 if on_cpu else 256)
-    print(
-        f"{machine['device']}, {cores()} cores, {platform.machine()}; JAX {machine['jax']}", end=""
-    )
+def survey(pythons, scratch):
+    """What each Python's JAX finds the device to be."""
+    print(f"{cores()} cores, {platform.machine()}", end="")
     print(*(f", {p} {version(p)}" for p in PEERS if find_spec(p)), sep="")
+    machines = {}
+    for python in pythons:
+        machines[python] = machine = Worker(["matrix_rate"], scratch, python).close().first_reply
+        rates = {p: round(rate / 1e9) for p, rate in machine["rates"].items()}
+        print(f"JAX {machine['jax']} on {machine['device']}: matrix rate in GMAC/s {rates}")
     os.environ["BENCHMARK_MACHINE"] = json.dumps({"cores": cores(), **machine})
-    print("Matrix rate, GMAC/s:", {p: round(rate / 1e9) for p, rate in machine["rates"].items()})
+    return machines
+
+
+def measure(arguments, scratch):
+    machines = survey([sys.executable, *arguments.also], scratch)
+    versions = {python: f"JAX {machine['jax']}" for python, machine in machines.items()}
+    rates = {p: max(m["rates"][p] for m in machines.values()) for p in (F32, BF16, INT8)}
+    on_cpu = machines[sys.executable]["platform"] == "cpu"
+    batch = arguments.batch or (16 if on_cpu else 256)
     for network in arguments.networks:
         folder = scratch / network
-        request = ["prepare", folder, network, arguments.batch, arguments.size]
+        request = ["prepare", folder, network, batch, arguments.size]
         macs = Worker(request, folder).close().first_reply["macs"]
         for name in arguments.races:
             field = contenders(name, on_cpu, arguments.eager_only)
-            field = [c for c in field if not any(t in f"{c.work} {c}" for t in arguments.skip)]
             if not (folder / "twin.pt").exists():
                 field = [field[0], field[0]._replace(mode="plain")]
+            field = [c for each in field for c in on_each_jax(each, versions)]
+            field = [c for c in field if not any(t in f"{c.work} {c}" for t in arguments.skip)]
             if any(c.library in ("ONNX Runtime", "OpenVINO") for c in field):
                 Worker(["export", folder], folder).close()
-            images = 1 if name == "one-image" else arguments.batch
-            results = race(field, folder, images, arguments.rounds, arguments.python)
-            print_results(f"{network}: {name}, batch {images}", results, macs, machine["rates"])
-            if (folder / "twin.pt").exists():
-                yield from ((network, *row) for row in targets(name, results, on_cpu))
-                if name == "infer" and not arguments.keep:
-                    yield from (
-                        (network, *row) for row in first_results(results, folder, arguments)
-                    )
+            images = 1 if name == "one-image" else batch
+            results = race(field, folder, images, arguments.rounds)
+            print_results(f"{network}: {name}, batch {images}", results, macs, rates)
+            for jax in versions.values():
+                seen = {c: result for c, result in results.items() if c.jax in ("", jax)}
+                yield from ((network, jax, *row) for row in targets(name, seen, on_cpu))
+            if name == "infer" and not arguments.keep:
+                yield from ((network, *row) for row in first_results(results, folder, images))
     if arguments.photos:
         own, rival = loading.rates(arguments.photos)
-        yield (
-            "",
-            "JPEG files to batches",
-            f"DataLoader: {own:.0f} against {rival:.0f}",
-            own / rival,
-            1.3,
-        )
+        against = f"DataLoader: {own:.0f} against {rival:.0f}"
+        yield "", "", "JPEG files to batches", against, own / rival, 1.3
+
+
+def on_each_jax(contender, versions):
+    if contender.library != "ours":
+        return [contender]
+    return [contender._replace(python=python, jax=jax) for python, jax in versions.items()]
 
 
 def main():
@@ -166,17 +174,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--eager-only", action="store_true", help="just channels-last float32")
     parser.add_argument("--skip", nargs="+", default=[], help='such as "train PyTorch compile"')
-    parser.add_argument("--python", default=sys.executable, help="run ours on this one's JAX")
+    parser.add_argument("--also", nargs="+", default=[], help="Pythons with another JAX, for ours")
     parser.add_argument("--photos", help="class folders of JPEG files, to time loading too")
     parser.add_argument("--keep", type=Path, help="keep compile caches here: no start is cold then")
     parser.add_argument("--json", type=Path, help="write the targets here too, for chart.py")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         rows = list(measure(arguments, arguments.keep or Path(scratch)))
-    print("\n| network | work | against | ratio | target | met |\n|---|---|---|--:|--:|---|")
-    for network, row, rival, ratio, target in rows:
+    print(
+        "\n| network | on | work | against | ratio | target | met |\n|---|---|---|---|--:|--:|---|"
+    )
+    for *names, ratio, target in rows:
         met = "yes" if ratio >= target else "no"
-        print(f"| {network} | {row} | {rival} | {ratio:.2f} | {target} | {met} |")
+        print(f"| {' | '.join(names)} | {ratio:.2f} | {target} | {met} |")
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
 
