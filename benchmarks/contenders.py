@@ -70,7 +70,11 @@ def ours(folder, batch, work, precision, mode):
         run = model.compile(precision, batch["images"] if precision == "int8" else None)
     else:
         variables, apply = jax.device_put(model.variables), jax.jit(model.module.apply)
-        run = fi.plain()(lambda images: apply(variables, images.astype(precision)))
+
+        def run(images):
+            with fi.plain():
+                return apply(variables, images.astype(precision))
+
     on_cpu = jax.default_backend() == "cpu"
     images = batch["images"] if on_cpu else jax.device_put(batch["images"])
     return lambda: (len(images), np.asarray(run(images)))
@@ -94,6 +98,7 @@ def our_training(model, batch, precision, tuned):
         aux_weight=AUX_WEIGHT,
     )
     learner = Learner(model.module, recipe, model.preprocessing, examples=size * 1000)
+    learner.unrolled |= not tuned  # as a plain Flax step is written, and far quicker for it
     replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True)[1])
     state = replicas.replicate(learner.first_state(model.variables, seed=0))
 
@@ -225,17 +230,23 @@ def matrix_rate():
     }
 
 
+def peak_memory():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def serve(reply, folder, images, library, *settings):
     """Give the first result, then time a second or more of work for each line that comes in."""
     batch = {name: array[:images] for name, array in np.load(folder / "batch.npz").items()}
     work = LIBRARIES[library](folder, batch, *settings)
-    reply({"output": np.asarray(work()[1], float).tolist()})
+    reply({"output": np.asarray(work()[1], float).tolist(), "memory": peak_memory()})
+    if sys.platform == "linux":  # from here on, the peak is the work's and not the compiler's
+        Path("/proc/self/clear_refs").write_text("5")
     for _ in sys.stdin:
         done, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < 1:
             done += work()[0]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        reply({"rate": done / elapsed, "memory": peak})
+        reply({"rate": done / elapsed, "memory": peak_memory()})
 
 
 LIBRARIES = {"ours": ours, "PyTorch": pytorch, "ONNX Runtime": onnxruntime, "OpenVINO": openvino}

@@ -37,7 +37,8 @@ class Contender(NamedTuple):
 class Result(NamedTuple):
     rates: list[float]  # images a second, in each round
     first: float  # seconds from the start of the process to its first result
-    memory: int  # the process's peak, in bytes
+    first_memory: int  # the process's peak until then, in bytes
+    memory: int  # and its peak from then on
 
     @property
     def rate(self):
@@ -97,6 +98,11 @@ def race(contenders, folder, images, rounds):
 
     turns = [{c: worker.time() for c, worker in workers.items()} for _ in range(1 + rounds)][1:]
     return {
-        c: Result([turn[c]["rate"] for turn in turns], worker.close().first, turns[-1][c]["memory"])
+        c: Result(
+            [turn[c]["rate"] for turn in turns],
+            worker.close().first,
+            worker.first_reply["memory"],
+            turns[-1][c]["memory"],
+        )
         for c, worker in workers.items()
     }

@@ -84,7 +84,7 @@ def targets(name, results, on_cpu):
         rival = Contender("PyTorch", "train", precision, "channels-last")
         if (own := ours(precision)) and rival in results:
             ratio = results[rival].memory / results[own].memory
-            yield f"peak memory in training, {precision}", str(rival), ratio, 1.0
+            yield f"peak memory of a train step, {precision}", str(rival), ratio, 1.0
 
 
 def first_results(results, folder, images):
@@ -101,15 +101,16 @@ def first_results(results, folder, images):
 
 
 def print_results(title, results, macs, rates):
-    print(f"\n| {title} | images/s | range | of matrix rate | first result | peak memory |")
-    print("|---|--:|--:|--:|--:|--:|")
+    columns = "images/s | range | of matrix rate | first result | GiB until then | GiB after"
+    print(f"\n| {title} | {columns} |")
+    print("|---" + "|--:" * 6 + "|")
     for contender, result in results.items():
         work = macs * (3 if contender.work == "train" else 1) * result.rate
         spread = f"{min(result.rates):.1f} to {max(result.rates):.1f}"
         print(
             f"| {contender} | {result.rate:.1f} | {spread}"
             f" | {work / rates[contender.precision]:.0%} | {result.first:.1f} s"
-            f" | {result.memory / 2**30:.2f} GiB |",
+            f" | {result.first_memory / 2**30:.2f} | {result.memory / 2**30:.2f} |",
             flush=True,
         )
 

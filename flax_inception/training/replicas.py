@@ -45,6 +45,8 @@ def run_steps(
         return state, history.at[i].set(metrics)
 
     history = jnp.zeros((len(staged.labels), len(METRICS)), learner.dtype)
+    if learner.unrolled:
+        return step(jnp.int32(0), (state, history))
     return lax.fori_loop(0, staged.steps, step, (state, history))
 
 
@@ -91,7 +93,7 @@ class Replicas:
         share = learner.recipe.batch_size // len(everywhere)
         self._batch_shape = (share, *learner.preprocessing.shape)
         fitting = MOST_BYTES_A_CALL // np.prod(self._batch_shape)
-        self.capacity = int(np.clip(fitting, 1, MOST_STEPS_A_CALL))
+        self.capacity = 1 if learner.unrolled else int(np.clip(fitting, 1, MOST_STEPS_A_CALL))
 
     def pace(self, seconds_a_step: float) -> int:
         """How many such steps one call should make."""

@@ -15,6 +15,7 @@ from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..layers import AUX_LOGITS
 from ..layers.foreign import adapt, flax_layers_across_devices
+from ..models import describe
 from ..ops import across_devices, plain
 from ..ops.dtypes import widen
 from .optimisers import optimiser, schedule
@@ -77,6 +78,10 @@ class Learner:
         self.learned, self.statistics, self.fixed = (
             Packing(unflatten_dict(leaves), self.dtype) for leaves in roles.values()
         )
+        # Inside a loop, a CPU takes over ten times as long for the gradient of XLA's convolution.
+        # This package's networks never ask for it, but a user's module may.
+        convolves = any(leaf.ndim > 2 for leaf in roles["learned"].values())
+        self.unrolled = convolves and not describe(module)[0] and jax.default_backend() == "cpu"
 
     def step(
         self, state: State, images: Array, labels: Array, groups: Groups = None
@@ -166,9 +171,8 @@ class Learner:
             return gradient, statistics, totals[2] + scores / parts
 
         zeros = optax.tree.zeros_like(weights.learned)
-        return lax.fori_loop(
-            0, parts, add_part, (zeros, weights.statistics, jnp.zeros(2, self.dtype))
-        )
+        totals = zeros, weights.statistics, jnp.zeros(2, self.dtype)
+        return lax.fori_loop(0, parts, add_part, totals, unroll=self.unrolled)
 
     def _normalise(self, images: Array) -> Array:
         if self.dtype != np.float64:

@@ -1,5 +1,7 @@
 """The train step, against arithmetic and against itself on other devices."""
 
+import re
+
 import chex
 import flax.linen as nn
 import jax
@@ -41,6 +43,27 @@ def test_one_device_and_four_give_the_same_losses_and_weights(float64, module, a
     one, four = (trained(*started(module, n, **settings), random_batches(5)) for n in (1, 4))
     assert one[0].weights.learned["kernels"].dtype == np.float64
     chex.assert_trees_all_close(one, four, rtol=1e-9, atol=1e-11)
+
+
+class FlaxConvolution(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Conv(10, (3, 3))(x).mean((1, 2))
+
+
+def in_a_loop(replicas):
+    return re.search(r"while/body/.*conv_general_dilated", replicas._program.as_text())
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_users_convolution_stays_out_of_loops_on_a_cpu(float64, accumulate):
+    replicas, start = started(FlaxConvolution(), 2, **float64, accumulate=accumulate)
+    once, _ = trained(replicas, start, random_batches(1))
+    assert replicas.capacity == 1 and not in_a_loop(replicas)
+    looped, _ = started(FlaxConvolution(), 2, **float64, accumulate=accumulate)
+    looped.learner.unrolled = False
+    chex.assert_trees_all_close(once, trained(looped, start, random_batches(1))[0], rtol=1e-12)
+    assert in_a_loop(looped)
 
 
 def test_sgd_weight_decay_and_averaging_follow_the_arithmetic(float64):
