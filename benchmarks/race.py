@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -96,7 +97,9 @@ def race(contenders, folder, images, rounds):
         if not error <= AGREEMENT[contender.precision]:
             sys.exit(f"{contender} differs from {contenders[0]} by {error:.1e}.")
 
-    turns = [{c: worker.time() for c, worker in workers.items()} for _ in range(1 + rounds)][1:]
+    # In a new order each round, since the memory that one frees changes the next one's page faults.
+    orders = (random.Random(seed).sample(contenders, len(contenders)) for seed in range(1 + rounds))
+    turns = [{c: workers[c].time() for c in order} for order in orders][1:]
     return {
         c: Result(
             [turn[c]["rate"] for turn in turns],

@@ -184,6 +184,19 @@ def test_the_program_does_not_grow_with_the_batch():
     assert size(4096) < 1.1 * size(64)
 
 
+def test_no_loop_fills_a_bfloat16_buffer():
+    """JAX 0.10 would convert the whole buffer at each turn, which is quadratic in the batch."""
+
+    def loss(x, kernel):
+        window = Window.over(x.shape, 3, 2, 0)
+        return convolve(x, [kernel], window=window, pools=(None,))[0].sum()
+
+    shapes = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((64, 35, 35, 32), (3, 3, 32, 32))]
+    text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*shapes).as_text()
+    updates = [line for line in text.splitlines() if "stablehlo.dynamic_update_slice" in line]
+    assert updates and not any("bf16" in line for line in updates)
+
+
 def test_an_empty_or_a_symbolic_batch_takes_the_plain_form():
     assert pooled(jnp.zeros((0, 9, 9, 4))).shape == (0, 4, 4, 4)
     any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 9, 9, 4"), jnp.float32)

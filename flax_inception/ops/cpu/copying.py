@@ -11,14 +11,16 @@ from jax.typing import DTypeLike
 from .fusion import apart
 
 
-def moving(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)`, which only moves values. It has no gradient.
+def bits(x: Array) -> Array:
+    """bfloat16 as integers, which XLA moves without converting them to float32 and back."""
+    return x.view(jnp.int16) if x.dtype == jnp.bfloat16 else x
 
-    bfloat16 is moved as its bits, since XLA would convert it to float32 and back.
-    """
+
+def moving(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, which only moves values. It has no gradient."""
     if any(x.dtype != jnp.bfloat16 for x in arrays):
         return function(*arrays)
-    return function(*(x.view(jnp.int16) for x in arrays)).view(jnp.bfloat16)
+    return function(*map(bits, arrays)).view(jnp.bfloat16)
 
 
 def _concatenate(*parts: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from ..dtypes import widen
 from ..window import Pair, Window
 from . import winograd
+from .copying import bits
 from .fusion import apart
 from .product import product
 from .taps import OUTSIDE, Taps, blanked, in_each_image, take
@@ -110,9 +111,12 @@ def gradients(
     def turn(total: Array, places: tuple[Array, Array]) -> tuple[Array, Array]:
         _, pull = jax.vjp(tiling.multiply, tiling.gather(x, places[0]), kernel)
         for_pixels, for_kernel = pull(_gather_wide(gradient, places[1]))
-        return total + for_kernel, for_pixels
+        return total + for_kernel, bits(for_pixels)  # or each turn converts all the turns' results
+
+    def for_x(tiles: Array) -> Array:
+        tiles = tiles.view(x.dtype) if tile == PATCH else tiles
+        return tiling.assemble(tiles, tiling.inputs).astype(x.dtype)
 
     tables = tiling.table(tiling.inputs), tiling.table(tiling.outputs)
     for_kernel, for_tiles = lax.scan(turn, jnp.zeros_like(kernel), tables)
-    for_x = apart(lambda tiles: tiling.assemble(tiles, tiling.inputs).astype(x.dtype), for_tiles)
-    return for_x, for_kernel
+    return apart(for_x, for_tiles), for_kernel
