@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 RATE, AUX_WEIGHT = 1e-4, 0.3
+TWINS_WITHOUT_AUX = ("inception_v4", "inception_resnet_v2")
 MACHINE = json.loads(os.environ.get("BENCHMARK_MACHINE", "{}"))  # as JAX sees it, for the peers
 
 
@@ -31,7 +32,7 @@ def prepare(folder, name, batch, size):
     from flax_inception.weights.twins import has_twin
 
     # Without dropout, both frameworks must find the same loss.
-    options = {"aux_heads": True, "dropout": 0.0, "aux_dropout": 0.0}
+    options = {"aux_heads": name not in TWINS_WITHOUT_AUX, "dropout": 0.0, "aux_dropout": 0.0}
     module = fi.create(
         name, **{k: v for k, v in options.items() if hasattr(ARCHITECTURES[name], k)}
     )

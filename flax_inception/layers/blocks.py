@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 from jax import Array
 
+from ..ops.residual import add_residual
 from ..ops.window import Padding, Pair
 from .conv import BatchNorm, Conv
 from .pools import MaxPool
@@ -104,5 +104,5 @@ class ScaledResidual(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         fork = Fork(*build_all(self.convolutions, self.norm))
         restore = Conv(x.shape[-1], relu=False, name="conv2d")
-        y = x + self.scale * run_chain([fork, restore], x, train)
-        return jax.nn.relu(y) if self.relu else y
+        residual = run_chain([fork, restore], x, train)
+        return add_residual(x, residual, scale=self.scale, relu=self.relu)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from flax_inception.errors import UserError
 from flax_inception.ops import compiling_for, plain
 from flax_inception.ops.batch_axis import BatchAxis
 from flax_inception.ops.convolution import convolve
@@ -195,6 +196,22 @@ def test_no_loop_fills_a_bfloat16_buffer():
     text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*shapes).as_text()
     updates = [line for line in text.splitlines() if "stablehlo.dynamic_update_slice" in line]
     assert updates and not any("bf16" in line for line in updates)
+
+
+def test_second_derivatives_are_right_in_float32_and_refused_in_bfloat16():
+    def penalty(x, kernel):
+        def loss(x):
+            window = Window.over(x.shape, 3, 2, 1)
+            return (convolve(x, [kernel], window=window, pools=(None,))[0] ** 2).sum()
+
+        return jax.grad(loss)(x) ** 2
+
+    arrays = normal(2, 7, 7, 64), normal(3, 3, 64, 8)
+    assert_same(penalty, penalty, arrays, "float32")
+    with pytest.raises(UserError, match="plain"):
+        jax.eval_shape(
+            partial(with_gradients, penalty), *(jnp.asarray(a, jnp.bfloat16) for a in arrays)
+        )
 
 
 def test_an_empty_or_a_symbolic_batch_takes_the_plain_form():

@@ -2,18 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from ...errors import UserError
 from .fusion import apart
 
 
 def bits(x: Array) -> Array:
     """bfloat16 as integers, which XLA moves without converting them to float32 and back."""
-    return x.view(jnp.int16) if x.dtype == jnp.bfloat16 else x
+    return _as_integers(x) if x.dtype == jnp.bfloat16 else x
+
+
+@jax.custom_jvp
+def _as_integers(x: Array) -> Array:
+    return x.view(jnp.int16)
+
+
+@_as_integers.defjvp
+def _refuse(*_: object) -> NoReturn:  # JAX would take the derivative for zero
+    raise UserError("Second derivatives in bfloat16 need the plain forms: use `with fi.plain():`.")
 
 
 def moving(function: Callable[..., Array], *arrays: Array) -> Array:
