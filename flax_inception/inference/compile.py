@@ -129,7 +129,7 @@ class Compiled:
             return self._network.forward({**self._variables, **prepared}, images)
         program, count = self._program(images.shape), len(images)
         parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
-        return parts[0] if count == program.size else _join(parts, count)
+        return parts[0] if count == program.size else _join(_on_one_device(parts), count)
 
     def _program(self, shape: tuple[int, ...]) -> Program:
         count, pixels = shape[0], shape[1] * shape[2]
@@ -140,6 +140,12 @@ class Compiled:
         if key not in self._programs:
             self._programs[key] = Program(self._network, self._variables, devices, key[1:])
         return self._programs[key]
+
+
+def _on_one_device(parts: list[Array]) -> list[Array]:
+    """Joined where they lie, the devices would meet, and a long queue of meetings hangs a CPU."""
+    shares = [shard.data for part in parts for shard in part.addressable_shards]
+    return jax.device_put(shares, shares[0].sharding)
 
 
 @partial(jax.jit, static_argnums=1)

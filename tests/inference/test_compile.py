@@ -114,3 +114,12 @@ def test_int8_refuses_a_module_that_it_could_not_change():
     module, images = nn.Dense(4), np.ones((1, *SHAPE), np.float32)
     with pytest.raises(fi.UserError, match="has none"):
         compile_network(module, module.init(jax.random.key(0), images), "int8", images)
+
+
+def test_many_batches_may_wait_at_once(network, monkeypatch):
+    module, variables, images, expected = network
+    monkeypatch.setattr(compiling, "MOST_IMAGES", 1)
+    run = compile_network(module, variables)
+    for logits in [run(images) for _ in range(20)]:
+        assert len(logits.devices()) == 1  # so the devices never had to meet
+        np.testing.assert_allclose(logits, expected, atol=1e-5 * abs(expected).max())
