@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+WHITE = {"color": "white", "pad": 0}  # keeps the dots out of a number
+
 
 def distinct(values):
     return list(dict.fromkeys(values))
@@ -26,7 +28,7 @@ def draw(rows):
             places, ratios, targets = np.transpose(own)
             middles = places - 0.4 + (number + 0.5) * height
             bars = panel.barh(middles, ratios - 1, height, left=1, label=version)
-            panel.bar_label(bars, [f"{r:.2f}" for r in ratios], padding=3, fontsize=8)
+            panel.bar_label(bars, [f"{r:.2f}" for r in ratios], padding=3, fontsize=8, bbox=WHITE)
             panel.vlines(targets, places - 0.45, places + 0.45, "black", "dotted", linewidth=1)
         panel.axvline(1, color="grey", linewidth=0.8)
         panel.set_xscale("log", base=2)
@@ -34,7 +36,7 @@ def draw(rows):
         panel.set_yticks(range(len(works)), works)
         panel.set(title=network, xlim=(0.3, 10), ylim=(len(works) - 0.5, -0.5))
     panels[-1].legend(loc="upper right")
-    figure.supxlabel("times better than the best peer; dots mark the target", fontsize=10)
+    figure.supxlabel("times better than the peer; dots mark the target", fontsize=10)
     return figure
 
 
