@@ -58,6 +58,7 @@ def test_a_run_loads_and_every_held_out_image_counts_once(finished):
     images = np.stack([held_out.picture(i) for i in range(len(held_out))])[..., None]
     labels = np.array([held_out[i][1] for i in range(len(held_out))])
     logits = jax.jit(model.module.apply)(model.variables, np.float32(images / 127.5 - 1))
+    logits = np.asarray(logits)  # or the shares below would be rounded to float32
     losses = -jax.nn.log_softmax(logits)[np.arange(len(labels)), labels]
     assert finished.count == 359  # a prime: no batch and no number of devices divides it
     assert finished.top1 == np.mean(np.argmax(logits, 1) == labels) > 0.6

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from flax_inception.errors import UserError
+from flax_inception.models import ARCHITECTURES
 from flax_inception.training.optimisers import optimiser, schedule
 from flax_inception.training.packing import Packing
 from flax_inception.training.recipes import RECIPES, Recipe
@@ -99,7 +100,7 @@ def test_accumulation_gives_the_whole_batchs_update(float64):
     chex.assert_trees_all_close(whole, parts, rtol=1e-10, atol=1e-13)
 
 
-def test_calls_of_any_length_give_the_same_bits_from_one_compilation():
+def test_calls_of_any_length_give_the_same_bits_from_one_compilation(monkeypatch):
     traces = []
 
     class Counted(Toy):
@@ -107,6 +108,7 @@ def test_calls_of_any_length_give_the_same_bits_from_one_compilation():
             traces.append(self.is_initializing())
             return super().layers()
 
+    monkeypatch.setitem(ARCHITECTURES, "counted", Counted)  # a user's makes one step a call
     replicas, start = started(Counted(), 2, optimiser="adamw")
     batches = random_batches(7)
     whole, _ = trained(replicas, start, batches)
