@@ -56,11 +56,19 @@ class Moments(NamedTuple):
 
 
 def moments(x: Array, axis: BatchAxis) -> Moments:
-    """Each device squares around its own mean, so a large mean costs no digits."""
     x = widen(x).reshape(-1, x.shape[-1])
-    mean = x.mean(0)
-    shares = axis.gather(jnp.stack([mean, jnp.square(x - mean).mean(0)]))
-    mean = shares[:, 0].mean(0)
-    variance = (shares[:, 1] + jnp.square(shares[:, 0] - mean)).mean(0)
-    count = len(x) * len(shares)
+    return pooled(x, jnp.zeros_like(x), len(x), axis)
+
+
+def pooled(means: Array, variances: Array, count: int, axis: BatchAxis) -> Moments:
+    """From the moments of equal groups, which on each device hold `count` values in all."""
+    shares = axis.gather(jnp.stack(_combine(means, variances)))
+    mean, variance = _combine(shares[:, 0], shares[:, 1])
+    count *= len(shares)
     return Moments(mean, variance, variance * (count / max(count - 1, 1)))
+
+
+def _combine(means: Array, variances: Array) -> tuple[Array, Array]:
+    """It squares around the mean, so a large mean costs no digits."""
+    mean = means.mean(0)
+    return mean, (variances + jnp.square(means - mean)).mean(0)

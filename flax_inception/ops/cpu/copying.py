@@ -28,6 +28,11 @@ def _refuse(*_: object) -> NoReturn:  # JAX would take the derivative for zero
     raise UserError("Second derivatives in bfloat16 need the plain forms: use `with fi.plain():`.")
 
 
+def widened(x: Array) -> Array:
+    """What `bits` gave, as float32 or wider."""
+    return (x.astype(jnp.int32) << 16).view(jnp.float32) if x.dtype == jnp.int16 else x
+
+
 def moving(function: Callable[..., Array], *arrays: Array) -> Array:
     """`function(*arrays)`, which only moves values. It has no gradient."""
     if any(x.dtype != jnp.bfloat16 for x in arrays):

@@ -1,28 +1,63 @@
-"""Batch norm and its ReLU as one operation, whose gradient keeps only the input."""
+"""Batch norm and its ReLU as one operation, whose gradient keeps only the input.
 
-from functools import partial
+XLA's reductions take only stored float32, so each would cost several passes over memory. Here one
+pass sums a few rows at a time, and leaves XLA little to reduce.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..batch_axis import BatchAxis, Moments, moments
-from ..dtypes import widen
+from ..batch_axis import BatchAxis, Moments, pooled
+from .copying import bits, widened
 from .fusion import apart
 
+MOST_ROWS = 8  # more spill out of the registers
 Saved = tuple[Array, Array, Array, Array, Array]
 
 
-def _normalise(x: Array, mean: Array, gain: Array, offset: Array) -> Array:
-    return (widen(x) - mean) * gain + offset
+def _rows(x: Array) -> list[Array]:
+    """The first row of each small group, the second, and so on."""
+    size = max(n for n in range(1, MOST_ROWS + 1) if len(x) % n == 0)
+    groups = bits(x).reshape(-1, size, x.shape[-1])
+    return [widened(groups[:, row]) for row in range(size)]
+
+
+def _total(rows: list[Array]) -> Array:
+    return reduce(lax.add, rows)
+
+
+def _in_one_pass(both: Callable[..., tuple[Array, Array]], *arrays: Array) -> tuple[Array, Array]:
+    """XLA makes a pass for each result, so the two travel as one complex number."""
+    result = apart(lambda *arrays: lax.complex(*both(*arrays)), *arrays)
+    return result.real, result.imag
+
+
+@jax.custom_jvp
+def _where_positive(y: Array, x: Array) -> Array:
+    """`where(y > 0, x, 0)` by a mask from the sign, since LLVM would branch on each value."""
+    integer = f"int{8 * y.itemsize}"
+    return (x.view(integer) & ((0 - y).view(integer) >> (8 * y.itemsize - 1))).view(x.dtype)
+
+
+_where_positive.defjvps(None, lambda tangent, _, y, x: jnp.where(y > 0, tangent, 0))
+
+
+def _group_moments(x: Array) -> tuple[Array, Array]:
+    rows = _rows(x)
+    mean = _total(rows) / len(rows)
+    return mean, _total([jnp.square(row - mean) for row in rows]) / len(rows)
 
 
 def _forward(
     x: Array, scale: Array, offset: Array, epsilon: float, relu: bool, axis: BatchAxis
 ) -> tuple[tuple[Array, Moments], Saved]:
-    batch = moments(x, axis)
+    batch = pooled(*_in_one_pass(_group_moments, x), len(x), axis)
     inverse = lax.rsqrt(batch.variance + epsilon)
-    y = _normalise(x, batch.mean, scale * inverse, offset)
+    y = (widened(bits(x)) - batch.mean) * (scale * inverse) + offset
     y = jnp.maximum(y, 0) if relu else y
     return (y.astype(x.dtype), batch), (x, batch.mean, inverse, scale * inverse, offset)
 
@@ -32,15 +67,20 @@ def _backward(
 ) -> tuple[Array, Array, Array]:
     (x, mean, inverse, gain, offset), gradient = saved, gradients[0]
 
-    def sums(x: Array, gradient: Array) -> tuple[Array, Array, Array]:
-        if relu:
-            gradient = jnp.where(_normalise(x, mean, gain, offset) > 0, gradient, 0)
-        return gradient, widen(gradient).sum(0), (widen(gradient) * (widen(x) - mean)).sum(0)
+    def through_relu(centred: Array, gradient: Array) -> Array:
+        return _where_positive(centred * gain + offset, gradient) if relu else gradient
+
+    def sums(x: Array, gradient: Array) -> tuple[Array, Array]:
+        centred = [row - mean for row in _rows(x)]
+        passed = list(map(through_relu, centred, _rows(gradient)))
+        return _total(passed), _total(list(map(lax.mul, passed, centred)))
 
     def for_input(x: Array, gradient: Array, shift: Array, slope: Array) -> Array:
-        return ((widen(gradient) - shift - (widen(x) - mean) * slope) * gain).astype(x.dtype)
+        centred = widened(bits(x)) - mean
+        passed = through_relu(centred, widened(bits(gradient)))
+        return ((passed - shift - centred * slope) * gain).astype(x.dtype)
 
-    gradient, total, moment = apart(sums, x, gradient)
+    total, moment = (groups.sum(0) for groups in _in_one_pass(sums, x, gradient))
     shift, slope = axis.gather(jnp.stack([total, moment * inverse**2]) / len(x)).mean(0)
     return apart(for_input, x, gradient, shift, slope), moment * inverse, total
 
