@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -40,24 +40,18 @@ def image_files(folder: str | os.PathLike, above: tuple[str, ...] = ()) -> Itera
 
 def read_folder(folder: Path) -> Dataset:
     """Class folders, either directly in `folder` or in its `train` and its `val` or `test`."""
-    inside = {name.lower(): path for name, path in _image_folders(folder).items()}
-    train, held_out = (
-        next((inside[name] for name in names if name in inside), None)
-        for names in (TRAIN, HELD_OUT)
-    )
-    # Beside `bus` and `car`, a folder called `train` is a class.
-    if not (train and held_out) and not set(inside) <= {*TRAIN, *HELD_OUT}:
-        train = held_out = None
-        _refuse_unknown_splits(folder, list(inside.values()))
-    if not train:
-        train, held_out = held_out or folder, None
-    if held_out and _image_folders(train) and not _image_folders(held_out):
+    train, held_out = _find_splits(folder)
+    splits = [_classes(path) for path in (train, held_out) if path]
+    if not splits[0]:
+        raise UserError(
+            f"{train} has no class folders with images in them. "
+            f"Put each class in a folder of its own, as in {train / 'cat' / '1.jpg'}."
+        )
+    if not splits[-1]:
         raise UserError(
             f"The images in {held_out} are not in class folders, so they cannot be scored. "
             f"Sort them into some, or name {train} as the data, to hold out a fifth of that."
         )
-
-    splits = [_classes(path) for path in (train, held_out) if path]
     if unknown := sorted(set(splits[-1]) - set(splits[0])):
         raise UserError(
             f"{held_out} has classes that {train} lacks: {', '.join(unknown)}. "
@@ -65,14 +59,11 @@ def read_folder(folder: Path) -> Dataset:
         )
     labels = {name: label for label, name in enumerate(sorted(splits[0]))}
     sources, identity = [], bytearray()
-    for split in splits:
-        paths, numbers = [], []
-        for name in sorted(split):
-            files = list(image_files(split[name]))
-            paths += files
-            numbers += [labels[name]] * len(files)
-            start = len(str(split[name]))
-            identity += os.fsencode(name + "".join(file[start:] for file in files))
+    for root, split in zip((train, held_out or train), splits, strict=False):
+        paths = [file for name in sorted(split) for file in split[name]]
+        numbers = [labels[name] for name in sorted(split) for _ in split[name]]
+        start = len(str(root / "_")) - 1
+        identity += os.fsencode("".join(file[start:] for file in paths))
         sources.append(Pictures(paths, numbers))
         identity += _sample(paths)
     dataset = Dataset.of(
@@ -81,11 +72,27 @@ def read_folder(folder: Path) -> Dataset:
     return replace(dataset, numbered=False)
 
 
-def _refuse_unknown_splits(folder: Path, inside: list[Path]) -> None:
+def _find_splits(folder: Path) -> tuple[Path, Path | None]:
+    """Where the class folders are: for training, and held out. Few folders are looked into."""
+    inside = {name.lower(): path for name, path in _folders(folder).items()}
+    train, held_out = (
+        next((inside[name] for name in names if name in inside and _has_images(inside[name])), None)
+        for names in (TRAIN, HELD_OUT)
+    )
+    if train and held_out:
+        return train, held_out
+    # Beside `bus` and `car`, a folder called `train` is a class.
+    if any(_has_images(path) for name, path in inside.items() if name not in TRAIN + HELD_OUT):
+        _refuse_unknown_splits(folder, inside.values())
+        return folder, None
+    return train or held_out or folder, None
+
+
+def _refuse_unknown_splits(folder: Path, inside: Iterable[Path]) -> None:
     """`train` and `dev`, or `seg_train` and `seg_test`, would pass for two classes."""
     for path in inside:
         words = re.findall("[a-z]+", path.name.lower())
-        if not set(words) & {*TRAIN, "trainset"} or len(_image_folders(path)) < 2:
+        if not set(words) & {*TRAIN, "trainset"} or len(_classes(path)) < 2:
             continue
         if not any(entry.name.lower().endswith(SUFFIXES) for entry in _entries(path)):
             raise UserError(
@@ -110,19 +117,20 @@ def _entries(folder: str | os.PathLike) -> list[os.DirEntry]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def _image_folders(folder: Path) -> dict[str, Path]:
+def _folders(folder: Path) -> dict[str, Path]:
     """By name, with accents composed: macOS and Linux spell them differently."""
     return {
         unicodedata.normalize("NFC", entry.name): Path(entry.path)
         for entry in _entries(folder)
-        if entry.is_dir() and any(image_files(entry.path))
+        if entry.is_dir()
     }
 
 
-def _classes(folder: Path) -> dict[str, Path]:
-    if classes := _image_folders(folder):
-        return classes
-    raise UserError(
-        f"{folder} has no class folders with images in them. "
-        f"Put each class in a folder of its own, as in {folder / 'cat' / '1.jpg'}."
-    )
+def _has_images(folder: Path) -> bool:
+    return any(image_files(folder))
+
+
+def _classes(folder: Path) -> dict[str, list[str]]:
+    """The images of each folder inside that has any."""
+    listings = {name: list(image_files(path)) for name, path in _folders(folder).items()}
+    return {name: files for name, files in listings.items() if files}

@@ -1,4 +1,5 @@
 import gzip
+import os
 import shutil
 import unicodedata
 from pathlib import Path
@@ -65,6 +66,15 @@ def test_a_split_that_lacks_a_class_keeps_the_labels(tmp_path, val):
     data = open_dataset(tmp_path)
     assert contents(data.held_out, tmp_path) == {f"{val}/c/2.jpg": 2}
     assert len(data.train) == 3 and data.whole is None
+
+
+@pytest.mark.parametrize("splits", [["."], ["train", "val"]])
+def test_class_folders_are_listed_once(tmp_path, monkeypatch, splits):
+    fill(tmp_path, [f"{split}/{name}/1.jpg" for split in splits for name in "abc"])
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(Path(path).name) or scandir(path))
+    open_dataset(tmp_path)
+    assert listed.count("b") == listed.count("c") == len(splits)  # `a` also shows the layout
 
 
 def test_val_is_preferred_to_test(tmp_path):
