@@ -1,5 +1,6 @@
 """Folders of image files, with a folder for each class."""
 
+import hashlib
 import os
 import re
 import unicodedata
@@ -7,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from ..errors import UserError
 from .dataset import Dataset
@@ -62,10 +65,9 @@ def read_folder(folder: Path) -> Dataset:
     for root, split in zip((train, held_out or train), splits, strict=False):
         paths = [file for name in sorted(split) for file in split[name]]
         numbers = [labels[name] for name in sorted(split) for _ in split[name]]
-        start = len(str(root / "_")) - 1
-        identity += os.fsencode("".join(file[start:] for file in paths))
-        sources.append(Pictures(paths, numbers))
-        identity += _sample(paths)
+        hashes = _hashes(root, paths)
+        sources.append(Pictures(paths, numbers, hashes))
+        identity += hashes.tobytes() + _sample(paths)
     dataset = Dataset.of(
         list(labels), sources[0], sources[1] if held_out else None, bytes(identity)
     )
@@ -100,6 +102,15 @@ def _refuse_unknown_splits(folder: Path, inside: Iterable[Path]) -> None:
                 f"train and val (or test). Rename the splits, or name {path} as the data. "
                 "If it is a class, put one of its images directly in it."
             )
+
+
+def _hashes(root: Path, paths: list[str]) -> np.ndarray:
+    """A number for each path below `root`, which is the same in any place and on any system."""
+    start, digests = len(str(root / "_")) - 1, bytearray()  # the root `.` is not spelled out
+    for path in paths:
+        name = unicodedata.normalize("NFC", path[start:].replace(os.sep, "/"))
+        digests += hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8]
+    return np.frombuffer(digests, "<u8")
 
 
 def _sample(paths: list[str]) -> bytes:

@@ -16,6 +16,8 @@ from .preprocessing import Preprocessing
 
 
 class Source(ABC):
+    hashes: np.ndarray | None = None  # a number that each example keeps when others are added
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -44,6 +46,8 @@ class Source(ABC):
         """The rest, and `fraction` of each class: always the same, whatever the run's seed."""
         strata = self.strata()
         order = np.random.RandomState(0).permutation(len(self))  # NumPy never changes this stream
+        if self.hashes is not None:  # one more file would change the whole permutation
+            order = np.argsort(self.hashes, kind="stable")
         order = order[np.argsort(strata[order], kind="stable")]
         held = np.zeros(len(self), bool)
         for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
@@ -55,6 +59,7 @@ class Source(ABC):
 class Subset(Source):
     def __init__(self, whole: Source, rows: np.ndarray) -> None:
         self.whole, self.rows = whole, rows
+        self.hashes = None if whole.hashes is None else whole.hashes[rows]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -81,10 +86,11 @@ class Pictures(Source):
         self,
         pictures: Sequence[Picture] | np.ndarray,
         labels: Sequence[int] | np.ndarray | None = None,
+        hashes: np.ndarray | None = None,
     ) -> None:
         if isinstance(pictures, np.ndarray) and pictures.dtype != np.uint8:
             raise UserError(f"An array of images must be uint8, not {pictures.dtype}.")
-        self.pictures = pictures
+        self.pictures, self.hashes = pictures, hashes
         self.labels = np.asarray(np.zeros(len(pictures)) if labels is None else labels, np.int32)
 
     def __len__(self) -> int:

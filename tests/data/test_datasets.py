@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import os
 import shutil
 import unicodedata
@@ -58,6 +59,25 @@ def test_a_folder_gets_a_fifth_of_each_class_held_out_wherever_it_lies(tmp_path)
     assert open_dataset(tmp_path / "moved").fingerprint != data.fingerprint
     fill(tmp_path / "a", ["owl/new.png"])
     assert open_dataset(tmp_path / "a").fingerprint != data.fingerprint
+
+
+def test_new_photos_do_not_redraw_the_held_out_ones(tmp_path, monkeypatch):
+    def lowest(names):
+        return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest()[7::-1])
+
+    cats, owls = ([f"{name}/{i}.png" for i in range(20)] for name in ("cat", "été/2024"))
+    fill(tmp_path, cats + [unicodedata.normalize("NFD", name) for name in owls])
+    monkeypatch.chdir(tmp_path)
+    for new in ("cat/a.png", "cat/b.png", "cat/c.png"):
+        cats.append(new)
+        fill(tmp_path, [new])
+        data, count = open_dataset("."), round(len(cats) / 5)
+        held, tuning = (
+            {unicodedata.normalize("NFC", name) for name in contents(source, ".")}
+            for source in (data.held_out, data.for_tuning(0.125).held_out)
+        )
+        assert held == {*lowest(cats)[:count], *lowest(owls)[:4]}
+        assert tuning == {*lowest(cats)[count : count + 2], *lowest(owls)[4:6]}
 
 
 @pytest.mark.parametrize("val", ["val", "Test", "validation"])
