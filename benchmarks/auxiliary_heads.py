@@ -17,6 +17,7 @@ import flax_inception as fi
 from flax_inception.data.augmentation import Augmentation
 from flax_inception.data.batches import eval_batches, train_batches
 from flax_inception.data.datasets import open_dataset
+from flax_inception.training.loop import STATISTICS_BATCHES
 from flax_inception.training.plan import fit_to_devices, make_plan
 from flax_inception.training.recipes import RECIPES
 from flax_inception.training.replicas import Replicas
@@ -41,7 +42,7 @@ def accuracies(plan, replicas, seed, stops):
 
     state = replicas.replicate(learner.first_state(learner.initialise(seed), seed))
     with closing(training()) as first, closing(training()) as batches:
-        sample = list(islice(first, 8))
+        sample = list(islice(first, STATISTICS_BATCHES))
         for steps in np.diff(stops, prepend=0):
             stretch = islice(batches, steps)
             while call := list(islice(stretch, replicas.capacity)):

@@ -12,13 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import flax_inception as fi
+from flax_inception.weights.pretrained import TIMM_TAGS
 
-TAGS = [
-    "inception_v3.tv_in1k",
-    "inception_v4.tf_in1k",
-    "inception_resnet_v2.tf_in1k",
-    "vgg16.tv_in1k",
-]
 CALIBRATION_IMAGES = 32
 
 
@@ -39,7 +34,7 @@ def classes(model, batch, precision):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("tags", nargs="*", default=TAGS)
+    parser.add_argument("tags", nargs="*", default=TIMM_TAGS)
     arguments = parser.parse_args()
     fi.setup()
     paths = sorted(arguments.folder.glob("n*/*"))

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from .atomic import replacing
 from .pytorch import read_pth, timm_preprocessing
 from .recognise import StateDict
 from .state_dict import as_in_twin, filled, from_state_dict, to_state_dict
-from .stored import StoredModel
+from .stored import StoredModel, from_json
 
 VERSION = 1
 METADATA_KEY = "flax_inception"
@@ -43,7 +44,8 @@ def read_file(path: Path) -> StoredModel:
     arrays, metadata = read_arrays(path)
     if METADATA_KEY not in metadata:
         return from_state_dict(arrays, _preprocessing_beside(path))
-    stored = _described(path, metadata[METADATA_KEY])
+    empty = partial(StoredModel, variables={})
+    stored = from_json(empty, metadata[METADATA_KEY], f"The metadata of {path}", "version", VERSION)
     if metadata.get("format") == "pt":
         return filled(stored, arrays)
     return replace(stored, variables=unflatten_dict(arrays, sep="/"))
@@ -82,26 +84,6 @@ def _write(
             save_file(arrays, draft, {"format": layout, METADATA_KEY: json.dumps(description)})
         except SafetensorError as error:
             raise UserError(f"Cannot write {path}: {error}") from error
-
-
-def _described(path: Path, text: str) -> StoredModel:
-    """The model that the metadata describes, still without its variables."""
-    try:
-        fields = json.loads(text)
-        version = fields.pop("version")
-        if version == VERSION:
-            preprocessing = Preprocessing(**_with_tuples(fields.pop("preprocessing")))
-            return StoredModel(**_with_tuples(fields), variables={}, preprocessing=preprocessing)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"The metadata of {path} is damaged: {error!r}.") from error
-    raise UserError(
-        f"{path} has format version {version!r}, and this release reads version {VERSION}. "
-        "Upgrade flax-inception."
-    )
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
 
 
 def _preprocessing_beside(path: Path) -> Preprocessing | None:

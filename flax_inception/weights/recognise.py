@@ -131,7 +131,7 @@ def for_channels(preprocessing: Preprocessing, state: StateDict) -> Preprocessin
     return replace(preprocessing, mean=(mean,), std=(std,), bgr=False)
 
 
-def listed(names: list[str], most: int = 8) -> str:
+def listed(names: list[str]) -> str:
     """The first few of `names`, quoted, since they come from a file."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
+    shown, rest = names[:8], names[8:]
+    return ", ".join(map(repr, shown)) + (f" and {len(rest)} more" if rest else "")

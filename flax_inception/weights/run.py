@@ -17,7 +17,7 @@ from etils import epath
 
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
-from .stored import StoredModel
+from .stored import StoredModel, from_json
 
 FORMAT = 1
 DESCRIPTION, CHECKPOINTS = "run.json", "checkpoints"
@@ -76,17 +76,7 @@ def read_run(path: str | os.PathLike[str]) -> StoredModel:
 
 def read_description(folder: epath.Path) -> Description:
     file = folder / DESCRIPTION
-    try:
-        fields = json.loads(file.read_text())
-        if (version := fields.pop("format")) == FORMAT:
-            preprocessing = Preprocessing(**_with_tuples(fields.pop("preprocessing")))
-            return Description(**_with_tuples(fields), preprocessing=preprocessing)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{file} is damaged, or describes no training run: {error}") from error
-    raise UserError(
-        f"{folder} has run format {version}, and this version of flax-inception reads format "
-        f"{FORMAT}. Upgrade the package."
-    )
+    return from_json(Description, file.read_bytes(), str(file), "format", FORMAT)
 
 
 def newest_step(folder: epath.Path) -> int | None:
@@ -171,10 +161,6 @@ def writing_to(folder: epath.Path) -> Iterator[None]:
             f"Could not write to {folder}: {cause}. Its complete checkpoints are intact. "
             "If the disk is full, free some space; the same command then resumes."
         ) from error
-
-
-def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
 
 
 def _rank(metrics: Mapping[str, float | None]) -> float:
