@@ -22,6 +22,8 @@ from .stored import StoredModel, from_json
 FORMAT = 1
 DESCRIPTION, CHECKPOINTS = "run.json", "checkpoints"
 NEWEST_KEPT = 3
+# How TensorStore's message starts when a file is missing, cut short or overwritten.
+DAMAGE = ("NOT_FOUND", "OUT_OF_RANGE", "DATA_LOSS", "FAILED_PRECONDITION")
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,15 @@ def read_checkpoint(folder: epath.Path, step: int, item: str) -> dict[str, Any]:
 
     checkpoint = folder / CHECKPOINTS / str(step)
     try:
+        list((checkpoint / item).iterdir())  # Orbax would call a forbidden folder missing
         with ocp.PyTreeCheckpointer() as reader:
             return reader.restore(checkpoint / item)
-    except Exception as error:  # Orbax wraps a storage failure in a bare Exception
+    except Exception as error:  # Orbax may wrap a storage failure in a bare Exception
+        cause = _cause(error)
+        if not _is_damage(cause):
+            raise UserError(f"Cannot read the checkpoint {checkpoint}: {_brief(cause)}.") from error
         raise UserError(
-            f"The checkpoint {checkpoint} is missing or damaged. "
+            f"The checkpoint {checkpoint} is missing or damaged: {_brief(cause)}. "
             "Remove its folder to fall back on the one before it."
         ) from error
 
@@ -154,13 +160,31 @@ def writing_to(folder: epath.Path) -> Iterator[None]:
     except UserError:
         raise
     except (OSError, ValueError) as error:
-        # TensorStore raises a long ValueError, with the system's error number somewhere in it.
-        number = re.search(r"os_error_code='(\d+)'", str(error))
-        cause = os.strerror(int(number[1])) if number else error
         raise UserError(
-            f"Could not write to {folder}: {cause}. Its complete checkpoints are intact. "
+            f"Could not write to {folder}: {_brief(_cause(error))}. "
+            "Its complete checkpoints are intact. "
             "If the disk is full, free some space; the same command then resumes."
         ) from error
+
+
+def _cause(error: BaseException) -> BaseException:
+    """The error at the bottom, and the system's own if there was one."""
+    while error.__cause__:
+        error = error.__cause__
+    # TensorStore raises a long ValueError, with the system's error number somewhere in it.
+    number = re.search(r"os_error_code='(\d+)'", str(error))
+    return OSError(int(number[1]), os.strerror(int(number[1]))) if number else error
+
+
+def _is_damage(cause: BaseException) -> bool:
+    lost = isinstance(cause, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError)
+    return lost or str(cause).startswith(DAMAGE)
+
+
+def _brief(cause: BaseException) -> str:
+    """Its message, without the pages of settings that TensorStore appends."""
+    text = getattr(cause, "strerror", None) or re.split(r" \[[\w ]+='", str(cause))[0]
+    return text.rstrip(".") or type(cause).__name__
 
 
 def _rank(metrics: Mapping[str, float | None]) -> float:

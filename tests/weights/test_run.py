@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,7 +70,9 @@ def test_a_later_format_is_refused(old_run):
 def test_damage_is_named(old_run):
     for file in (old_run / "checkpoints" / "40" / "model").rglob("d/*"):
         file.write_bytes(file.read_bytes()[:20])
-    with pytest.raises(UserError, match="checkpoints/40 is missing or damaged"):
+    with pytest.raises(
+        UserError, match="checkpoints/40 is missing or damaged: OUT_OF_RANGE.*Remove"
+    ):
         load(old_run)
     shutil.rmtree(old_run / "checkpoints")
     with pytest.raises(UserError, match="no checkpoint yet"):
@@ -77,6 +80,39 @@ def test_damage_is_named(old_run):
     (old_run / "run.json").write_text("{")
     with pytest.raises(UserError, match=r"run\.json is damaged"):
         load(old_run)
+
+
+@pytest.mark.parametrize("pattern", ["_METADATA", "manifest.ocdbt", "ocdbt.process_0/d/*"])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"\xff" * 20)])
+def test_a_lost_or_overwritten_file_is_damage(old_run, pattern, harm):
+    for file in list((old_run / "checkpoints" / "40" / "model").glob(pattern)):
+        harm(file)
+    with pytest.raises(UserError, match=r"missing or damaged: .*Remove") as raised:
+        load(old_run)
+    assert "tensorstore_spec" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("cause", "said"),
+    [
+        (MemoryError(), "MemoryError"),
+        (PermissionError(13, "Permission denied"), "Permission denied"),
+        (ValueError("FAILED_PRECONDITION: Cannot open [os_error_code='13']"), "Permission denied"),
+        (
+            ValueError("UNAVAILABLE: No connection [source locations='a.cc']"),
+            "UNAVAILABLE: No connection",
+        ),
+    ],
+)
+def test_a_sound_checkpoint_that_cannot_be_read_is_not_to_be_removed(old_run, cause, said):
+    wrapped = Exception("Encountered an error while reading")
+    wrapped.__cause__ = cause
+    for error in (cause, wrapped):
+        with (
+            mock.patch("orbax.checkpoint.PyTreeCheckpointer.restore", side_effect=error),
+            pytest.raises(UserError, match=rf"^Cannot read the checkpoint .*40: {said}\.$"),
+        ):
+            load(old_run)
 
 
 def test_a_buckets_address_is_kept_as_it_is(monkeypatch):
