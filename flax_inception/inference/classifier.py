@@ -35,8 +35,8 @@ class Request(NamedTuple):
 
 
 class Classifier(ABC):
-    """`precision` and `calibration` are as in `Model.compile`, but int8 calibrates on the first
-    pictures if given none. `crops` is 1, 10 or 144, whose probabilities are averaged.
+    """`precision` and `calibration` are as in `Model.compile`, but int8 calibrates on a sample of
+    the pictures if given none. `crops` is 1, 10 or 144, whose probabilities are averaged.
     """
 
     labels: tuple[str, ...]

@@ -110,7 +110,7 @@ class Model(Classifier):
         if not len(source):
             return iter(())
         if precision == "int8" and calibration is None:
-            calibration = self._first_readable(source)  # the others are named in their turn
+            calibration = self._readable_sample(source)  # the others are named in their turn
             precision = precision if len(calibration) else "float32"  # only the naming is left
         run = self._function(output, precision, calibration, watch)
         size = batch_size or bulk.batch_size(self.preprocessing.size, crops)
@@ -135,8 +135,10 @@ class Model(Classifier):
                 watch(0, len(source), batch.unreadable)
         return self.preprocessing.normalise(crops)
 
-    def _first_readable(self, source: Source) -> np.ndarray:
-        batches = eval_batches(source, self.preprocessing, 1)
+    def _readable_sample(self, source: Source) -> np.ndarray:
+        rows = _spread(source)
+        spares = np.delete(np.arange(len(source)), rows)  # to stand in for unreadable ones
+        batches = eval_batches(Subset(source, np.r_[rows, spares]), self.preprocessing, 1)
         crops = islice((batch.images[0] for batch in batches if batch.mask[0]), CALIBRATION_IMAGES)
         stacked = np.array(list(crops), np.uint8).reshape(-1, *self.preprocessing.shape)
         return self.preprocessing.normalise(stacked)
@@ -145,9 +147,7 @@ class Model(Classifier):
         if getattr(calibration, "ndim", None) == 4 and np.asarray(calibration).dtype != np.uint8:
             return np.asarray(check_batch(calibration, self.preprocessing))
         source = as_source([] if calibration is None else calibration)
-        # Spread out, because a folder lists its classes one after another.
-        rows = np.linspace(0, len(source) - 1, min(len(source), CALIBRATION_IMAGES), dtype=int)
-        return self._batch(Subset(source, rows), watch)
+        return self._batch(Subset(source, _spread(source)), watch)
 
     def _function(
         self,
@@ -171,3 +171,8 @@ class Model(Classifier):
             run = compile_network(self.module, self.variables, precision, batch, output)
             self._compiled[key] = digest, run
         return self._compiled[key][1]
+
+
+def _spread(source: Source) -> np.ndarray:
+    """Rows to calibrate on: not the first, because a folder lists its classes one after another."""
+    return np.linspace(0, len(source) - 1, min(len(source), CALIBRATION_IMAGES), dtype=int)

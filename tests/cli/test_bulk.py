@@ -153,7 +153,7 @@ def test_a_mistyped_input_leaves_earlier_results_alone(run, command):
     assert status and "fotos: No such file" in err and Path(file).read_text() == "earlier"
 
 
-def test_int8_calibrates_on_the_given_images_or_the_first_inputs(run, model):
+def test_int8_calibrates_on_the_given_images_or_on_the_inputs(run, model):
     def top(*options):
         _, out, _ = run("predict", "small", "photos", "--json", "--precision", "int8", *options)
         return [line["predictions"][0]["probability"] for line in objects(out)]

@@ -198,11 +198,13 @@ def test_compiling_happens_once_for_each_precision_and_calibration(monkeypatch):
         assert len(list(model.predict_each([b""] * 4 + PHOTOS, precision="int8"))) == 10
     with pytest.raises(UnreadableImage, match=r"missing\.png"):
         model.logits("missing.png", precision="int8")
-    model.compile("int8", model.preprocess(PHOTOS[:4]))
+    model.compile("int8", model.preprocess(PHOTOS[::3]))
     model.compile("int8", PHOTOS)
-    assert [precision for precision, _ in calls] == ["float32", "int8", "int8"]
-    np.testing.assert_array_equal(calls[1][1], model.preprocess(PHOTOS[:4]))
-    np.testing.assert_array_equal(calls[2][1], model.preprocess(PHOTOS[::3]))
+    assert [precision for precision, _ in calls] == ["float32", "int8", "int8", "int8"]
+    for (_, calibration), rows in zip(
+        calls[1:], [[0, 3, 6, 9], [0, 4, 9, 1], [0, 3, 6, 9]], strict=True
+    ):
+        np.testing.assert_array_equal(calibration, model.preprocess(PHOTOS)[rows])
     with pytest.raises(UserError, match="int8 needs calibration"):
         model.compile("int8")
 
