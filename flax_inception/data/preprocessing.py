@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..errors import UserError
 from .images import Picture, decode
 
 # Larger JPEGs are decoded at reduced size. Up to here, the pixels are exactly timm's.
@@ -29,6 +30,24 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     bgr: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.size, int | np.integer) and self.size > 0):
+            raise UserError(f"size must be a whole number above 0, not {self.size!r}.")
+        if not 0 < self.crop_fraction <= 1:
+            raise UserError(
+                f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction}."
+            )
+        if str(self.interpolation).upper() not in Image.Resampling.__members__:
+            known = ", ".join(method.name.lower() for method in Image.Resampling)
+            raise UserError(f"interpolation must be one of {known}, not {self.interpolation!r}.")
+        if (np.shape(self.mean), np.shape(self.std)) not in [((1,), (1,)), ((3,), (3,))]:
+            raise UserError(
+                "mean and std must both have three values, or one for grey, "
+                f"not {self.mean} and {self.std}."
+            )
+        if not all(value > 0 for value in self.std):
+            raise UserError(f"std must be above 0, not {self.std}.")
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -94,3 +94,20 @@ def test_144_crops_lie_where_the_paper_says(portrait):
 def test_another_number_of_crops_is_refused():
     with pytest.raises(UserError, match="1, 10 or 144, not 5"):
         crops(photo(), Preprocessing(32), 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"size": (224, 224)}, "size must be a whole number"),
+        ({"crop_fraction": 0}, "above 0 and at most 1, not 0"),
+        ({"crop_fraction": 87.5}, "above 0 and at most 1, not 87.5"),
+        ({"interpolation": "cubic"}, "bicubic.*not 'cubic'"),
+        ({"mean": (0.5,)}, "both have three values, or one"),
+        ({"mean": 0.5, "std": 0.5}, "both have three values, or one"),
+        ({"std": (1, 0, 1)}, "std must be above 0"),
+    ],
+)
+def test_wrong_settings_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        Preprocessing(**{"size": 32} | settings)
