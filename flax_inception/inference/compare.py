@@ -17,7 +17,7 @@ from ..weights.layout import torch_name
 from ..weights.pytorch import require, to_numpy
 from ..weights.twins import evaluation_copy, to_twin
 from .inputs import Images, as_source, check_batch
-from .model import Model
+from .model import Model, check_model
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 BATCH = 2  # every layer's output is held at once, in both frameworks
@@ -89,11 +89,7 @@ def compare(
     `images` are what `model.preprocess` takes or a float batch like those it returns, of any size.
     The default is seeded noise. The module is copied, and stays as it is.
     """
-    if not isinstance(model, Model):
-        raise UserError(
-            f"compare takes a Model first, not a {type(model).__name__}. "
-            "load and from_torch make one."
-        )
+    check_model(model, "compare")
     if precision not in TOLERANCES:
         raise UserError(f"compare runs in {' or '.join(TOLERANCES)}, not {precision!r}.")
     if tolerance is not None and not tolerance >= 0:

@@ -15,7 +15,7 @@ from ..ops import plain
 from ..weights.atomic import replacing
 from ..weights.file import write_state_dict
 from .export_onnx import to_onnx
-from .model import Model
+from .model import Model, check_model
 
 Format = Literal["safetensors", "stablehlo", "onnx"]
 
@@ -29,6 +29,7 @@ def export(model: Model, path: str | os.PathLike[str], format: Format) -> list[P
     preprocessed images to logits; the labels and preprocessing go beside them, in `path` + ".json".
     `safetensors` is the state dict of the network's PyTorch twin, with both in its metadata.
     """
+    check_model(model, "export")
     if format == "safetensors":
         write_state_dict(path, model.to_stored())
         return [Path(path)]

@@ -18,7 +18,7 @@ from ..weights.run import DESCRIPTION, is_run, read_run
 from ..weights.state_dict import from_state_dict
 from ..weights.stored import StoredModel
 from ..weights.twins import from_module, to_twin
-from .model import Model
+from .model import Model, check_model
 
 
 def load(source: str | os.PathLike[str], module: nn.Module | None = None) -> Model:
@@ -56,6 +56,7 @@ def from_torch(
 
 def to_torch(model: Model) -> Any:
     """The model's PyTorch twin, in evaluation mode, with a copy of its weights."""
+    check_model(model, "to_torch")
     return to_twin(model.to_stored())
 
 

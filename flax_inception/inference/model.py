@@ -173,6 +173,14 @@ class Model(Classifier):
         return self._compiled[key][1]
 
 
+def check_model(model: object, function: str) -> None:
+    if not isinstance(model, Model):
+        raise UserError(
+            f"{function} takes a Model first, not a {type(model).__name__}. "
+            "load and from_torch make one."
+        )
+
+
 def _spread(source: Source) -> np.ndarray:
     """Rows to calibrate on: not the first, because a folder lists its classes one after another."""
     return np.linspace(0, len(source) - 1, min(len(source), CALIBRATION_IMAGES), dtype=int)

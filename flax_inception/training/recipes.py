@@ -67,6 +67,13 @@ class Recipe:
         return replace(self, **changes | {"options": self.options | changes.get("options", {})})
 
 
+def _is_staircase(value: Any) -> bool:
+    match value:
+        case (int() | float() as factor, int() | float() as epochs):
+            return 0 < factor <= 1 and 0 < epochs < math.inf
+    return False
+
+
 _COUNT = (lambda x: isinstance(x, int) and x > 0, "a whole number above 0")
 _POSITIVE = (lambda x: 0 < x < math.inf, "above 0")
 _LIMITS: dict[str, Any] = {
@@ -76,6 +83,10 @@ _LIMITS: dict[str, Any] = {
     **dict.fromkeys(
         ["hold_out", "warmup", "label_smoothing", "averaging"],
         (lambda x: 0 <= x < 1, "at least 0 and below 1"),
+    ),
+    "staircase": (
+        _is_staircase,
+        "a factor up to 1 and the epochs between its uses, as in (0.1, 30)",
     ),
     "seed": (
         lambda x: isinstance(x, int) and 0 <= x < 2**31,

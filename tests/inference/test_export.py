@@ -196,6 +196,13 @@ def test_an_unknown_format_and_a_missing_extra_are_named(lenet, tmp_path, monkey
     assert not list(tmp_path.iterdir())
 
 
+def test_a_tag_in_place_of_a_model_gets_a_message(tmp_path):
+    with pytest.raises(fi.UserError, match="export takes a Model first, not a str"):
+        export("inception_v3.tv_in1k", tmp_path / "model", "onnx")
+    with pytest.raises(fi.UserError, match="to_torch takes a Model first, not a str"):
+        fi.to_torch("inception_v3.tv_in1k")
+
+
 def test_telemetry_is_off_before_the_converter_loads(lenet, tmp_path, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     monkeypatch.setitem(sys.modules, "jax2onnx", None)  # so that nothing loads, even on a failure

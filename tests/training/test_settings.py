@@ -71,6 +71,12 @@ def test_a_sweeps_numpy_values_can_be_recorded():
     assert '"seed": 3,' in recorded and '"learning_rate": 0.5,' in recorded
 
 
+@pytest.mark.parametrize("staircase", [0.1, (0.1,), (30, 0.1), (0.1, 0), ("0.1", 30)])
+def test_a_wrong_staircase_is_refused_at_once(staircase):
+    with pytest.raises(UserError, match=r"staircase must be .* as in \(0.1, 30\)"):
+        Recipe(staircase=staircase)
+
+
 def test_holding_out_leaves_the_test_split_unseen():
     digits = open_dataset("digits")
     tuning = make_plan(None, digits, Recipe(hold_out=0.25), None, {}).dataset
