@@ -248,6 +248,18 @@ def test_folders_named_by_wordnet_id_keep_the_head_too(finished):
     chex.assert_trees_all_equal(first_variables(plan, learner), model.variables)
 
 
+def test_the_head_follows_its_classes_into_another_order(finished):
+    def first_head(labels):
+        model = replace(finished.model, labels=tuple(labels))
+        plan = make_plan(None, open_dataset("digits"), Recipe(), model, {})
+        learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
+        return first_variables(plan, learner)["params"]["fc"]
+
+    rolled = jax.tree.map(lambda x: np.roll(x, 1, -1), finished.model.variables["params"]["fc"])
+    chex.assert_trees_all_equal(first_head("1234567890"), rolled)
+    assert not first_head("abcdefghij")["kernel"].any()
+
+
 def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch):
     monkeypatch.setattr(loop.Loop, "finish", lambda _: jax.numpy.zeros(2**58).block_until_ready())
     with pytest.raises(UserError, match=r"not enough memory for batches of 64.*--accumulate"):
