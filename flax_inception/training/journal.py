@@ -14,7 +14,8 @@ from ..weights.run import is_local, writing_to
 from .folder import EVENTS, METRICS, write_whole
 
 Record = dict[str, float]
-SECONDS_BETWEEN_UPLOADS = 30
+# An upload sends the whole log. Waiting for it to grow by a share keeps their sum linear.
+SECONDS_BETWEEN_UPLOADS, GROWTH_BETWEEN_UPLOADS = 30, 1.1
 
 
 class Journal:
@@ -27,36 +28,39 @@ class Journal:
         # The start event tells a TensorBoard that is already watching to forget them too.
         start = Event(wall_time=time.time(), step=step + 1, session_log={"status": "START"})
         version = Event(wall_time=time.time(), file_version="brain.Event:2")
-        self._lines = bytearray().join(map(_line, self.records))
-        self._frames = bytearray().join(map(_frame, [version, *map(_event, self.records), start]))
+        self._logs = {
+            folder / METRICS: bytearray().join(map(_line, self.records)),
+            self._events: bytearray().join(
+                map(_frame, [version, *map(_event, self.records), start])
+            ),
+        }
         with writing_to(folder):
             older = list((folder / EVENTS).glob("events.out.tfevents.*"))
-            self._write_all()
+            self.sync()
             for file in older:
                 file.unlink()
+        if is_local(folder):
+            self._logs.clear()  # files can grow, so only a bucket needs the copies
 
     def add(self, record: Record) -> None:
-        line, frame = _line(record), _frame(_event(record))
         self.records.append(record)
-        self._lines += line
-        self._frames += frame
-        if is_local(self.folder):
-            for path, content in ((self.folder / METRICS, line), (self._events, frame)):
+        additions = {self.folder / METRICS: _line(record), self._events: _frame(_event(record))}
+        for path, content in additions.items():
+            if self._logs:
+                self._logs[path] += content
+            else:
                 with writing_to(self.folder), path.open("ab") as file:
                     file.write(content)
-        elif time.monotonic() > self._written + SECONDS_BETWEEN_UPLOADS:
+        if time.monotonic() > self._next_time and len(self.records) > self._next_length:
             self.sync()
 
     def sync(self) -> None:
         """Bring a bucket up to date. Its objects cannot grow, so they are written anew."""
-        if not is_local(self.folder):
-            with writing_to(self.folder):
-                self._write_all()
-
-    def _write_all(self) -> None:
-        write_whole(self.folder / METRICS, bytes(self._lines))
-        write_whole(self._events, bytes(self._frames))
-        self._written = time.monotonic()
+        with writing_to(self.folder):
+            for path, content in self._logs.items():
+                write_whole(path, bytes(content))
+        self._next_time = time.monotonic() + SECONDS_BETWEEN_UPLOADS
+        self._next_length = GROWTH_BETWEEN_UPLOADS * len(self.records)
 
 
 def read_metrics(folder: epath.Path) -> list[Record]:

@@ -97,6 +97,19 @@ def test_a_bucket_gets_the_metrics_as_whole_objects(tmp_path, monkeypatch):
     assert [record["step"] for record in journal.read_metrics(folder)] == [1, 2, 3]
 
 
+def test_a_buckets_uploads_add_up_to_a_multiple_of_the_log(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(journal, "is_local", lambda path: False)
+    monkeypatch.setattr(journal, "SECONDS_BETWEEN_UPLOADS", -1)
+    monkeypatch.setattr(journal, "write_whole", lambda _, content: sizes.append(len(content)))
+    log = journal.Journal(epath.Path(tmp_path), step=0)
+    for step in range(1, 1001):
+        log.add({"step": step, "loss": 0.5, "time": 0.0})
+    log.sync()
+    whole = sum(sizes[-2:])
+    assert sum(sizes) < 13 * whole and sum(sizes[-4:-2]) > 0.9 * whole
+
+
 def test_a_finished_run_is_left_as_it_is(finished, tmp_path, monkeypatch):
     shutil.copytree(finished.folder, tmp_path / "run")
     monkeypatch.chdir(tmp_path)
