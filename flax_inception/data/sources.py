@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..errors import UserError
 from .augmentation import Augmentation
-from .images import Picture, decode
+from .images import Picture, Shrink, decode
 from .preprocessing import Preprocessing
 
 
@@ -29,8 +29,8 @@ class Source(ABC):
         """What messages and reports call an example."""
         return f"image {index}"
 
-    def picture(self, index: int) -> Image.Image:
-        return decode(self[index][0])
+    def picture(self, index: int, shrink: Shrink | None = None) -> Image.Image:
+        return decode(self[index][0], shrink)
 
     def strata(self) -> np.ndarray:
         """The groups that a split keeps in proportion: the labels, where they are at hand."""

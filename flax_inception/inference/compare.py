@@ -98,14 +98,16 @@ def compare(
     from .torch_outputs import layer_outputs
 
     stored = model.to_stored()
-    twin = to_twin(stored) if twin is None else twin
-    if not isinstance(twin, torch.nn.Module):
+    if twin is None:
+        twin = to_twin(stored).to(getattr(torch, precision))
+    elif not isinstance(twin, torch.nn.Module):
         raise UserError(f"The twin must be a torch.nn.Module, not a {type(twin).__name__}.")
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in twin.modules()):
+    elif any(isinstance(layer, torch.jit.ScriptModule) for layer in twin.modules()):
         raise UserError("TorchScript hides its layers' outputs. Pass the module it was made from.")
+    else:
+        twin = evaluation_copy(twin, getattr(torch, precision))
     if isinstance(images, torch.Tensor):
         images = to_numpy(images)
-    twin = evaluation_copy(twin, getattr(torch, precision))
     worst: dict[str, LayerError] = {}
     # Left alone, a GPU or a TPU rounds the factors of float32 products.
     full = jax.default_matmul_precision("highest")

@@ -138,12 +138,17 @@ def _mistakes(scores: Predictions, classes: Sequence[str], held_out: Source) -> 
     for row in wrong[np.argsort(-scores.losses[wrong], kind="stable")][:MOST_MISTAKES]:
         index = int(scores.indices[row])
         figures.append(
-            f"<figure>{_thumbnail(held_out.picture(index))}<figcaption>"
+            f"<figure>{_thumbnail(held_out.picture(index, _shrink))}<figcaption>"
             f"is <b>{classes[scores.labels[row]]}</b><br>"
             f"taken for <b>{classes[scores.predictions[row]]}</b>, {scores.confidences[row]:.0%}"
             f"<br><small>{escape(held_out.name(index))}</small></figcaption></figure>"
         )
     return "".join(figures) or "None."
+
+
+def _shrink(width: int, height: int) -> float:
+    """Decode a large photo at no more than its thumbnail needs: twice as many pixels each way."""
+    return max(width, height) / (2 * THUMBNAIL)
 
 
 def _thumbnail(image: Image.Image) -> str:

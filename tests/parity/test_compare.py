@@ -84,6 +84,11 @@ def test_a_wrapped_module_in_another_layout_is_matched_and_left_alone():
     assert twin.training and next(twin.parameters()).dtype == torch.float32
 
 
+def test_the_usual_twin_is_not_copied(lenet, monkeypatch):
+    monkeypatch.delattr(comparing, "evaluation_copy")
+    assert compare(lenet, precision="float64")
+
+
 def test_a_users_own_pair_is_compared_by_its_logits(lenet):
     class Linear(linen.Module):
         @linen.compact

@@ -1,9 +1,11 @@
 import re
 
 import numpy as np
+from PIL import Image
 
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.data.sources import Pictures
+from flax_inception.reports import run
 from flax_inception.reports.run import run_report
 from flax_inception.training.evaluation import Scores
 from flax_inception.weights.run import Description
@@ -14,10 +16,10 @@ RECORDS = [
 ]
 
 
-def report(classes, labels, predictions):
+def report(classes, labels, predictions, photos=None):
     rows, labels = np.arange(len(labels)), np.array(labels)
     scores = Scores(rows, labels, np.array(predictions), np.full(len(rows), 0.9), 1.0 * rows, None)
-    pictures = Pictures(np.zeros((len(rows), 4, 4, 1), np.uint8), labels)
+    pictures = Pictures(photos or np.zeros((len(rows), 4, 4, 1), np.uint8), labels)
     description = Description("lenet", {}, Preprocessing(4), tuple(classes), {"module": "<i>"})
     return run_report("lenet", description, RECORDS, scores, pictures)
 
@@ -32,6 +34,12 @@ def test_the_matrix_counts_and_the_worst_mistake_comes_first():
     assert "40.00% on 5" in page
     assert matrix(page) == [["1", "2", "1/3"], ["1", "1", "1/2"]]
     assert re.findall(r"image (\d)", page) == ["4", "2", "1"]
+
+
+def test_a_large_photo_is_decoded_small(tmp_path, monkeypatch):
+    Image.new("L", (2400, 1600)).save(tmp_path / "large.jpg")
+    monkeypatch.setattr(run, "_thumbnail", lambda image: f"decoded at {image.size}")
+    assert "decoded at (300, 200)" in report(["cat", "dog"], [0], [1], [tmp_path / "large.jpg"])
 
 
 def test_names_stay_text():
