@@ -22,6 +22,10 @@ def export(
     if source.is_file() and target.is_file() and target.samefile(source):
         raise UserError(f"{out} is the model itself. Give --out another name.")
 
+    from .. import runtime
+
+    runtime.setup()
+
     from ..inference.export import export
     from ..inference.load import load
 
