@@ -71,7 +71,7 @@ def test_damage_is_named(old_run):
     for file in (old_run / "checkpoints" / "40" / "model").rglob("d/*"):
         file.write_bytes(file.read_bytes()[:20])
     with pytest.raises(
-        UserError, match="checkpoints/40 is missing or damaged: OUT_OF_RANGE.*Remove"
+        UserError, match=r"checkpoints/40 is missing or damaged: OUT_OF_RANGE.*Remove"
     ):
         load(old_run)
     shutil.rmtree(old_run / "checkpoints")
