@@ -17,11 +17,13 @@ from etils import epath
 
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
-from .stored import StoredModel
+from .stored import StoredModel, from_json
 
 FORMAT = 1
 DESCRIPTION, CHECKPOINTS = "run.json", "checkpoints"
 NEWEST_KEPT = 3
+# How TensorStore's message starts when a file is missing, cut short or overwritten.
+DAMAGE = ("NOT_FOUND", "OUT_OF_RANGE", "DATA_LOSS", "FAILED_PRECONDITION")
 
 
 @dataclass(frozen=True)
@@ -76,17 +78,7 @@ def read_run(path: str | os.PathLike[str]) -> StoredModel:
 
 def read_description(folder: epath.Path) -> Description:
     file = folder / DESCRIPTION
-    try:
-        fields = json.loads(file.read_text())
-        if (version := fields.pop("format")) == FORMAT:
-            preprocessing = Preprocessing(**_with_tuples(fields.pop("preprocessing")))
-            return Description(**_with_tuples(fields), preprocessing=preprocessing)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{file} is damaged, or describes no training run: {error}") from error
-    raise UserError(
-        f"{folder} has run format {version}, and this version of flax-inception reads format "
-        f"{FORMAT}. Upgrade the package."
-    )
+    return from_json(Description, file.read_bytes(), str(file), "format", FORMAT)
 
 
 def newest_step(folder: epath.Path) -> int | None:
@@ -104,11 +96,15 @@ def read_checkpoint(folder: epath.Path, step: int, item: str) -> dict[str, Any]:
 
     checkpoint = folder / CHECKPOINTS / str(step)
     try:
+        list((checkpoint / item).iterdir())  # Orbax would call a forbidden folder missing
         with ocp.PyTreeCheckpointer() as reader:
             return reader.restore(checkpoint / item)
-    except Exception as error:  # Orbax wraps a storage failure in a bare Exception
+    except Exception as error:  # Orbax may wrap a storage failure in a bare Exception
+        cause = _cause(error)
+        if not _is_damage(cause):
+            raise UserError(f"Cannot read the checkpoint {checkpoint}: {_brief(cause)}.") from error
         raise UserError(
-            f"The checkpoint {checkpoint} is missing or damaged. "
+            f"The checkpoint {checkpoint} is missing or damaged: {_brief(cause)}. "
             "Remove its folder to fall back on the one before it."
         ) from error
 
@@ -164,17 +160,31 @@ def writing_to(folder: epath.Path) -> Iterator[None]:
     except UserError:
         raise
     except (OSError, ValueError) as error:
-        # TensorStore raises a long ValueError, with the system's error number somewhere in it.
-        number = re.search(r"os_error_code='(\d+)'", str(error))
-        cause = os.strerror(int(number[1])) if number else error
         raise UserError(
-            f"Could not write to {folder}: {cause}. Its complete checkpoints are intact. "
+            f"Could not write to {folder}: {_brief(_cause(error))}. "
+            "Its complete checkpoints are intact. "
             "If the disk is full, free some space; the same command then resumes."
         ) from error
 
 
-def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
+def _cause(error: BaseException) -> BaseException:
+    """The error at the bottom, and the system's own if there was one."""
+    while error.__cause__:
+        error = error.__cause__
+    # TensorStore raises a long ValueError, with the system's error number somewhere in it.
+    number = re.search(r"os_error_code='(\d+)'", str(error))
+    return OSError(int(number[1]), os.strerror(int(number[1]))) if number else error
+
+
+def _is_damage(cause: BaseException) -> bool:
+    lost = isinstance(cause, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError)
+    return lost or str(cause).startswith(DAMAGE)
+
+
+def _brief(cause: BaseException) -> str:
+    """Its message, without the pages of settings that TensorStore appends."""
+    text = getattr(cause, "strerror", None) or re.split(r" \[[\w ]+='", str(cause))[0]
+    return text.rstrip(".") or type(cause).__name__
 
 
 def _rank(metrics: Mapping[str, float | None]) -> float:

@@ -1,4 +1,6 @@
 import gzip
+import hashlib
+import os
 import shutil
 import unicodedata
 from pathlib import Path
@@ -59,12 +61,40 @@ def test_a_folder_gets_a_fifth_of_each_class_held_out_wherever_it_lies(tmp_path)
     assert open_dataset(tmp_path / "a").fingerprint != data.fingerprint
 
 
+def test_new_photos_do_not_redraw_the_held_out_ones(tmp_path, monkeypatch):
+    def lowest(names):
+        return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest()[7::-1])
+
+    cats, owls = ([f"{name}/{i}.png" for i in range(20)] for name in ("cat", "été/2024"))
+    fill(tmp_path, cats + [unicodedata.normalize("NFD", name) for name in owls])
+    monkeypatch.chdir(tmp_path)
+    for new in ("cat/a.png", "cat/b.png", "cat/c.png"):
+        cats.append(new)
+        fill(tmp_path, [new])
+        data, count = open_dataset("."), round(len(cats) / 5)
+        held, tuning = (
+            {unicodedata.normalize("NFC", name) for name in contents(source, ".")}
+            for source in (data.held_out, data.for_tuning(0.125).held_out)
+        )
+        assert held == {*lowest(cats)[:count], *lowest(owls)[:4]}
+        assert tuning == {*lowest(cats)[count : count + 2], *lowest(owls)[4:6]}
+
+
 @pytest.mark.parametrize("val", ["val", "Test", "validation"])
 def test_a_split_that_lacks_a_class_keeps_the_labels(tmp_path, val):
     fill(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "train/c/1.jpg", f"{val}/c/2.jpg"])
     data = open_dataset(tmp_path)
     assert contents(data.held_out, tmp_path) == {f"{val}/c/2.jpg": 2}
     assert len(data.train) == 3 and data.whole is None
+
+
+@pytest.mark.parametrize("splits", [["."], ["train", "val"]])
+def test_class_folders_are_listed_once(tmp_path, monkeypatch, splits):
+    fill(tmp_path, [f"{split}/{name}/1.jpg" for split in splits for name in "abc"])
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(Path(path).name) or scandir(path))
+    open_dataset(tmp_path)
+    assert listed.count("b") == listed.count("c") == len(splits)  # `a` also shows the layout
 
 
 def test_val_is_preferred_to_test(tmp_path):
