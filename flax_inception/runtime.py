@@ -25,11 +25,10 @@ def compiler_options(backend: str, float32: bool, training: bool = False) -> dic
     options: dict[str, Any] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         "xla_cpu_prefer_vector_width": 512,
-    }
-    if float32:
         # For its ban on unrolling: LLVM vectorises an unrolled loop over 64 channels or fewer
-        # across the pixels, which is up to four times slower. bfloat16 loses more than it gains.
-        options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
+        # across the pixels, which is up to four times slower.
+        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+    }
     if float32 and training and jax.__version_info__ < (0, 11):
         # The older code generator takes half the time and memory, and is slower only in bfloat16.
         options["xla_cpu_use_fusion_emitters"] = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, cast
 
 import flax.linen as nn
@@ -17,7 +18,7 @@ from ..ops.convolution import convolve, share_out
 from ..ops.dtypes import wide, widen
 from ..ops.normalisation import batch_norm
 from ..ops.pooling import Average
-from ..ops.window import Padding, Pair, Window, pair
+from ..ops.window import POINT, Padding, Pair, Window, pair
 from .preparing import prepared
 
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
@@ -156,10 +157,14 @@ def run_siblings(siblings: Sequence[Sibling], x: Array, train: bool) -> list[Arr
         kernel = jnp.concatenate([unit.kernel for unit in weights], axis=-1)
         return kernel * jnp.concatenate(gains), jnp.concatenate(shifts)
 
+    def complete(conv: Conv, bias: Array, sums: Array) -> Array:
+        return conv.activate(widen(sums) + bias).astype(x.dtype)
+
     if ready := prepared(convs[0], x, window, fold):
+        if window != POINT:  # a lone unit, which is finished while its sums are in cache
+            return [ready.kernel.convolve(x, window, partial(complete, convs[0], ready.bias))]
         widths = [conv.features for conv in convs]
         parts = share_out(ready.kernel.convolve(x, window), widths, pools)
-        units = zip(convs, parts, lax.split(ready.bias, widths), strict=True)
-        return [conv.activate(widen(part) + bias).astype(x.dtype) for conv, part, bias in units]
+        return list(map(complete, convs, lax.split(ready.bias, widths), parts))
     parts = convolve(x, [unit.kernel for unit in weights], window=window, pools=pools)
     return [Conv.finish(*unit, train) for unit in zip(convs, parts, weights, strict=True)]

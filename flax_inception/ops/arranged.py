@@ -4,7 +4,8 @@ from flax import struct
 from jax import Array
 
 from .cpu import convolution as cpu
-from .cpu import tiles
+from .cpu.patches import Finish
+from .dtypes import widen
 from .forms import may_take_cpu_forms
 from .window import Pair, Window
 
@@ -18,11 +19,11 @@ class Arranged(struct.PyTreeNode):
     @classmethod
     def of(cls, kernel: Array, x: Array, window: Window) -> "Arranged":
         tile = cpu.choose_tile(x, kernel.shape[-1], window) if may_take_cpu_forms() else None
-        if tile is None or tile == tiles.PATCH:
+        if tile is None or tile == cpu.PATCH:
             return cls(kernel.astype(x.dtype), tile)
         return cls(cpu.arrange(kernel, tile), tile)
 
-    def convolve(self, x: Array, window: Window) -> Array:
+    def convolve(self, x: Array, window: Window, finish: Finish = widen) -> Array:
         if self.tile is None:
-            return window.convolve(x, self.values)
-        return cpu.sums(x, self.values, window, self.tile)
+            return finish(window.convolve(x, self.values))
+        return cpu.apply(x, self.values, window, self.tile, finish)

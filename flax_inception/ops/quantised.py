@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .cpu.fusion import apart
+from .cpu.patches import Finish
 from .cpu.product import product
 from .dtypes import widen
 from .window import POINT, Window
@@ -56,10 +57,13 @@ class Quantised(NamedTuple):
             values = _space_to_depth(values.transpose(3, 0, 1, 2), stride).transpose(1, 2, 3, 0)
         return cls(values.astype(jnp.int8), gain, zero, scale, shift)
 
-    def convolve(self, x: Array, window: Window) -> Array:
+    def convolve(self, x: Array, window: Window, finish: Finish = widen) -> Array:
+        return finish(self._sums(x, window) * self.output_scale + self.output_shift)
+
+    def _sums(self, x: Array, window: Window) -> Array:
         if window == POINT:
             sums = product(self._round(x).reshape(-1, x.shape[-1]), self.values[0, 0])
-            return (sums * self.output_scale + self.output_shift).reshape(*x.shape[:-1], -1)
+            return sums.reshape(*x.shape[:-1], -1)
         height, width = window.output(x.shape)
         is_stem = x.shape[-1] < self.values.shape[2]
         # Fused with the stem's shuffle, rounding would take one value at a time.
@@ -68,8 +72,7 @@ class Quantised(NamedTuple):
         x = jnp.pad(x, ((0, 0), *window.padding, (0, 0)), constant_values=zero)
         x, stride = (_space_to_depth(x, window.stride), 1) if is_stem else (x, window.stride)
         unpadded = Window((self.values.shape[0], self.values.shape[1]), stride, POINT.padding)
-        sums = unpadded.convolve(x, self.values, jnp.int32)[:, :height, :width]
-        return sums * self.output_scale + self.output_shift
+        return unpadded.convolve(x, self.values, jnp.int32)[:, :height, :width]
 
     def _round(self, x: Array) -> Array:
         steps = jnp.rint(widen(x) * self.input_gain) + self.input_zero

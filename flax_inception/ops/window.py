@@ -57,6 +57,14 @@ class Window(NamedTuple):
         )
         return height, width
 
+    def reversed(self) -> "Window":
+        """At stride 1, the window that takes a gradient from this one's output to its input."""
+        rows, columns = (
+            (span - 1 - before, span - 1 - after)
+            for span, (before, after) in zip(self.size, self.padding, strict=True)
+        )
+        return Window(self.size, 1, (rows, columns))
+
     def convolve(self, x: Array, kernel: Array, sums: DTypeLike | None = None) -> Array:
         """XLA's own convolution with an [H, W, C, K] kernel."""
         strides = self.stride, self.stride

@@ -64,11 +64,7 @@ def assert_same(tuned, reference, arrays, dtype):
 )
 def test_each_form_of_convolution(shape, size, stride, padding, tile, dtype):
     window = Window.over(shape, size, stride, padding)
-
-    def tuned(x, kernel):
-        wide = kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32))
-        return cpu.sums(x, cpu.arrange(wide, tile), window, tile).astype(x.dtype)
-
+    tuned = partial(cpu.convolve, window=window, tile=tile)
     assert_same(tuned, window.convolve, [normal(*shape), normal(*size, shape[-1], 24)], dtype)
 
 

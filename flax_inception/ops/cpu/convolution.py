@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,12 @@ from jax import Array, lax
 
 from ..dtypes import wide, widen
 from ..window import LAYOUT, POINT, Pair, Window
-from . import tiles, winograd
+from . import patches, tiles, winograd
 from .copying import convert
+from .patches import Finish
 from .product import product
-from .tiles import PATCH
 
+PATCH = (1, 1)  # the tile of one output, which needs no transform
 # Costs, in the time of one float32 multiply-add inside a large matrix product.
 TRANSFORM = 50  # to gather and transform one channel of one of a tile's points
 GATHER = 8  # to copy one bfloat16 value into a patch
@@ -37,7 +37,7 @@ def choose_tile(x: Array, features: int, window: Window) -> Pair:
         products = points * channels * features * (count + FETCH)
         if tile != PATCH:
             return products + count * points * (channels + features) * TRANSFORM
-        if x.dtype == jnp.bfloat16 and _patches_pay(x):
+        if x.dtype == jnp.bfloat16 and _patches_pay(x, window):
             return products / 2 + count * points * channels * GATHER
         return products
 
@@ -46,9 +46,9 @@ def choose_tile(x: Array, features: int, window: Window) -> Pair:
     return min([PATCH, *itertools.product(rows, columns)], key=cost)
 
 
-def _patches_pay(x: Array) -> bool:
+def _patches_pay(x: Array, window: Window) -> bool:
     """XLA's own convolution wins on few channels, and gains nothing from bfloat16."""
-    return x.shape[-1] >= (16 if x.dtype == jnp.bfloat16 else 64)
+    return window.size[1] * x.shape[-1] >= (16 if x.dtype == jnp.bfloat16 else 192)
 
 
 def arrange(kernel: Array, tile: Pair) -> Array:
@@ -56,19 +56,16 @@ def arrange(kernel: Array, tile: Pair) -> Array:
     return kernel if tile == PATCH else winograd.transform_kernel(kernel, tile)
 
 
-def sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
-    """The convolution with an arranged kernel, in the wide type."""
+def apply(x: Array, kernel: Array, window: Window, tile: Pair, finish: Finish) -> Array:
+    """`finish` of the wide sums with an arranged kernel. It may get a few pixels at a time."""
     if window == POINT:
         y = product(x.reshape(-1, x.shape[-1]), kernel[0, 0])
-        return y.reshape(*x.shape[:-1], kernel.shape[-1])
-    return _windowed(x, kernel, window, tile)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _windowed(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
-    if tile == PATCH and not _patches_pay(x):
-        return _direct(x, widen(kernel), window)
-    return tiles.convolve(x, kernel, window, tile)
+        return finish(y.reshape(*x.shape[:-1], kernel.shape[-1]))
+    if tile != PATCH:
+        return tiles.convolve(x, kernel, window, tile, finish)
+    if _patches_pay(x, window):
+        return patches.convolve(x, kernel, window, finish)
+    return finish(_direct(x, widen(kernel), window))
 
 
 def _direct(x: Array, kernel: Array, window: Window) -> Array:
@@ -87,15 +84,23 @@ def _direct(x: Array, kernel: Array, window: Window) -> Array:
     )[..., :features]
 
 
+def _sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
+    return apply(x, kernel, window, tile, lambda y: y.astype(x.dtype))
+
+
 def _backward(
     window: Window, tile: Pair, operands: tuple[Array, Array], gradient: Array
 ) -> tuple[Array, Array]:
-    return tiles.gradients(*operands, gradient.astype(operands[0].dtype), window, tile)
+    if tile == PATCH:
+        return patches.gradients(*operands, gradient, window)
+    return tiles.gradients(*operands, gradient, window, tile)
 
 
+_windowed = jax.custom_vjp(_sums, nondiff_argnums=(2, 3))
 _windowed.defvjp(lambda x, kernel, *form: (_windowed(x, kernel, *form), (x, kernel)), _backward)
 
 
-def convolve(x: Array, kernel: Array, *, window: Window) -> Array:
-    tile = choose_tile(x, kernel.shape[-1], window)
-    return sums(x, arrange(kernel.astype(wide(x.dtype)), tile), window, tile).astype(x.dtype)
+def convolve(x: Array, kernel: Array, window: Window, tile: Pair | None = None) -> Array:
+    tile = tile or choose_tile(x, kernel.shape[-1], window)
+    arranged = arrange(kernel.astype(wide(x.dtype)), tile)
+    return (_sums if window == POINT else _windowed)(x, arranged, window, tile)

@@ -1,7 +1,5 @@
 """Copies that XLA, left alone, would make one value at a time or by way of float32."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NoReturn
 
 import jax
@@ -28,16 +26,14 @@ def _refuse(*_: object) -> NoReturn:  # JAX would take the derivative for zero
     raise UserError("Second derivatives in bfloat16 need the plain forms: use `with fi.plain():`.")
 
 
+def narrowed(x: Array) -> Array:
+    """What `bits` gave, in its own type again."""
+    return x.view(jnp.bfloat16) if x.dtype == jnp.int16 else x
+
+
 def widened(x: Array) -> Array:
     """What `bits` gave, as float32 or wider."""
     return (x.astype(jnp.int32) << 16).view(jnp.float32) if x.dtype == jnp.int16 else x
-
-
-def moving(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)`, which only moves values. It has no gradient."""
-    if any(x.dtype != jnp.bfloat16 for x in arrays):
-        return function(*arrays)
-    return function(*map(bits, arrays)).view(jnp.bfloat16)
 
 
 def _concatenate(*parts: Array) -> Array:
@@ -46,7 +42,8 @@ def _concatenate(*parts: Array) -> Array:
 
 @jax.custom_jvp
 def join(*parts: Array) -> Array:
-    return apart(partial(moving, _concatenate), *parts)
+    dtype = jnp.result_type(*parts)
+    return apart(lambda *xs: _concatenate(*(bits(x.astype(dtype)) for x in xs)).view(dtype), *parts)
 
 
 join.defjvp(lambda parts, tangents: (join(*parts), _concatenate(*tangents)))

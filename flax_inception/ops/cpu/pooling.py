@@ -7,22 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..dtypes import widen
 from ..window import Window
+from .copying import bits, narrowed, widened
 from .fusion import apart
-from .taps import OUTSIDE, Taps, view
+from .taps import OUTSIDE, Taps, gather_sum, view
 
 
-def _ordered(bits: Array) -> Array:
+def _ordered(x: Array) -> Array:
     """Maps a bfloat16's bits to an integer of the same order, and back."""
-    return bits ^ ((bits >> 15) & 0x7FFF)
+    return x ^ ((x >> 15) & 0x7FFF)
 
 
 def _maximum(taps: Taps, x: Array) -> Array:
     # A tap in the padding repeats a neighbour, which changes no maximum.
     views = (view(x, places) for places in taps.reads(clamp=True))
     if x.dtype == jnp.bfloat16:  # which a CPU cannot compare without converting
-        return _ordered(reduce(lax.max, (_ordered(v.view(np.int16)) for v in views))).view(x.dtype)
+        return narrowed(_ordered(reduce(lax.max, map(_ordered, views))))
     return reduce(lax.max, views)
 
 
@@ -30,7 +30,8 @@ def _winner(taps: Taps, x: Array, y: Array) -> Array:
     """The number of the tap that gave each maximum. Ties go to the first, as in PyTorch."""
     winner = jnp.zeros(y.shape, np.min_scalar_type(-taps.size))
     for tap, places in reversed(list(enumerate(taps.reads()))):
-        winner = jnp.where(view(x, places, jnp.nan) == y, winner.dtype.type(tap), winner)
+        won = (view(x, places.clip(0)) == bits(y)) & (places != OUTSIDE)[None, ..., None]
+        winner = jnp.where(won, winner.dtype.type(tap), winner)
     return winner
 
 
@@ -39,7 +40,7 @@ def _route(taps: Taps, winner: Array, gradient: Array) -> Array:
 
     def share(tap: np.ndarray, step: np.ndarray) -> Array:
         won = view(winner, step) == tap[None, ..., None].astype(winner.dtype)
-        return jnp.where(won, widen(view(gradient, step)), 0)
+        return jnp.where(won, widened(view(gradient, step)), 0)
 
     return reduce(lax.add, map(share, *taps.readers())).astype(gradient.dtype)
 
@@ -65,18 +66,14 @@ def max_pool(x: Array, *, window: Window) -> Array:
     return _max_pool(Taps.of(window, x.shape), x)
 
 
-def _gather_sum(tables: np.ndarray, x: Array) -> Array:
-    return apart(lambda x: reduce(lax.add, (view(x, places) for places in tables)), x)
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sum_pool(taps: Taps, x: Array) -> Array:
-    return _gather_sum(taps.reads(), x)
+    return gather_sum(taps.reads(), x)
 
 
 def _sum_pool_backward(taps: Taps, _: None, gradient: Array) -> tuple[Array]:
     tap, step = taps.readers()
-    return (_gather_sum(np.where(tap == OUTSIDE, OUTSIDE, step), gradient),)
+    return (gather_sum(np.where(tap == OUTSIDE, OUTSIDE, step), gradient),)
 
 
 _sum_pool.defvjp(lambda taps, x: (_sum_pool(taps, x), None), _sum_pool_backward)

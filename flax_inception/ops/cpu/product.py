@@ -12,11 +12,15 @@ def _contract(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, preferred_element_type=wide(a.dtype))
 
 
-def sum_over_rows(a: Array, b: Array) -> Array:
+def _sum_over_rows(a: Array, b: Array) -> Array:
     """`a.T @ b`. XLA transposes the left operand slowly, so the narrower one goes there."""
     if a.shape[-1] > b.shape[-1]:
-        return apart(jnp.matrix_transpose, sum_over_rows(b, a))
-    return _contract("...mc,...mk->...ck", a, b)
+        return apart(jnp.matrix_transpose, _sum_over_rows(b, a))
+    if a.dtype == jnp.bfloat16:
+        # Or JAX 0.10 multiplies in float32. The third axis keeps XLA from undoing the copy.
+        turned = apart(lambda a: a[:, None].transpose(2, 0, 1).reshape(a.shape[::-1]), a)
+        return _contract("cm,mk->ck", turned, b)
+    return _contract("mc,mk->ck", a, b)
 
 
 @jax.custom_vjp
@@ -30,13 +34,16 @@ def product(a: Array, b: Array) -> Array:
     return _contract("mc,ck->mk", a, b.astype(a.dtype))
 
 
-def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    a, b = operands
+def product_gradients(a: Array, b: Array, gradient: Array) -> tuple[Array, Array]:
+    """For `a` in its own type, and for `b` in the wide one."""
     gradient = gradient.astype(a.dtype)
-    return (
-        _contract("mk,ck->mc", gradient, b.astype(a.dtype)).astype(a.dtype),
-        sum_over_rows(a, gradient).astype(b.dtype),
-    )
+    for_a = _contract("mk,ck->mc", gradient, b.astype(a.dtype))
+    return for_a.astype(a.dtype), _sum_over_rows(a, gradient)
+
+
+def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    for_a, for_b = product_gradients(*operands, gradient)
+    return for_a, for_b.astype(operands[1].dtype)
 
 
 product.defvjp(lambda a, b: (product(a, b), (a, b)), _backward)

@@ -4,7 +4,7 @@ One gather replaces a pad, many strided slices and a concatenation. Its gradient
 which is slow, so gradients gather along the inverse table instead.
 """
 
-from functools import partial
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from ..window import Pair, Window
-from .copying import moving
+from .copying import bits, widened
+from .fusion import apart
 
 OUTSIDE = -1
 
@@ -112,14 +113,23 @@ def take(x: Array, places: Array) -> Array:
     return pixels.reshape(*places.shape, channels)
 
 
-def blanked(pixels: Array, table: np.ndarray | Array, fill: float = 0) -> Array:
-    """`pixels`, with `fill` where their table is negative, as OUTSIDE is."""
+def blanked(pixels: Array, table: np.ndarray | Array) -> Array:
+    """`pixels`, with zeros where their table is negative, as OUTSIDE is."""
     if isinstance(table, np.ndarray) and table.min() >= 0:
         return pixels
     outside = jnp.broadcast_to((table < 0)[..., None], pixels.shape)
-    return moving(partial(lax.select, outside), jnp.full_like(pixels, fill), pixels)
+    return lax.select(outside, jnp.zeros_like(pixels), pixels)
 
 
-def view(x: Array, table: np.ndarray, fill: float = 0) -> Array:
-    """Each image's pixels at the places in `table`, as [N, *table.shape, C]."""
-    return blanked(take(x, in_each_image(table, len(x), x.shape[1] * x.shape[2])), table, fill)
+def view(x: Array, table: np.ndarray) -> Array:
+    """The `bits` of each image's pixels at the places in `table`, as [N, *table.shape, C]."""
+    return blanked(take(bits(x), in_each_image(table, len(x), x.shape[1] * x.shape[2])), table)
+
+
+def gather_sum(tables: np.ndarray, x: Array) -> Array:
+    """The sum of each table's `view`."""
+
+    def total(x: Array) -> Array:
+        return reduce(lax.add, (widened(view(x, table)) for table in tables)).astype(x.dtype)
+
+    return apart(total, x)
