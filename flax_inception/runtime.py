@@ -17,19 +17,20 @@ def cores() -> int:
     return loky.cpu_count()
 
 
-def compiler_options(backend: str, float32: bool, training: bool = False) -> dict[str, Any]:
-    """What the networks' programs ask of XLA."""
+def compiler_options(backend: str, devices: int, float32_step: bool = False) -> dict[str, Any]:
+    """What a network's program on so many devices asks of XLA."""
     if backend != "cpu":
         return {}
     # Each call maps its scratch memory anew and pays a page fault a page, so less is quicker.
     options: dict[str, Any] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         "xla_cpu_prefer_vector_width": 512,
+    }
+    if devices > 1:  # on one, it would also keep XLA from fusing across `jnp` calls
         # For its ban on unrolling: LLVM vectorises an unrolled loop over 64 channels or fewer
         # across the pixels, which is up to four times slower.
-        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
-    }
-    if float32 and training and jax.__version_info__ < (0, 11):
+        options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
+    if float32_step and jax.__version_info__ < (0, 11):
         # The older code generator takes half the time and memory, and is slower only in bfloat16.
         options["xla_cpu_use_fusion_emitters"] = False
     return options

@@ -103,7 +103,7 @@ class Program:
         self._variables = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
         specs: dict[str, Any] = {"in_specs": (PartitionSpec(), SPLIT), "out_specs": SPLIT}
         forward = jax.shard_map(network.forward, mesh=mesh, check_vma=False, **specs)
-        options = compiler_options(network.platform, float32=network.dtype == jnp.float32)
+        options = compiler_options(network.platform, len(devices))
         self._run = jax.jit(forward, compiler_options=options)
 
     def __call__(self, images: Images) -> Array:

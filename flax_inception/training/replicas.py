@@ -139,7 +139,7 @@ class Replicas:
         if jax.process_count() > 1:  # there, `pmap` cannot call a program compiled beforehand
             return self._train
         wide = self.learner.recipe.precision != "bfloat16"
-        options = compiler_options(jax.default_backend(), float32=wide, training=True)
+        options = compiler_options(jax.default_backend(), self._devices, float32_step=wide)
         program = self._train.lower(state, staged).compile(options)
         release_freed_memory()
         return program
