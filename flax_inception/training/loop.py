@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..weights import run
 from . import hosts
 from .evaluation import Scores
 from .journal import Journal, Record
-from .packing import Tree
+from .packing import Tree, from_stored, to_stored
 from .plan import Plan
 from .progress import Progress
 from .replicas import Replicas, Staged
@@ -164,7 +165,7 @@ class Loop:
         self._log([record])
         if self.journal:
             self.journal.sync()  # first, so that no checkpoint is ahead of the metrics
-        writer.save(self.step, variables, _by_path(state), record.get("held_out_top1"))
+        writer.save(self.step, variables, to_stored(state), record.get("held_out_top1"))
 
     def _evaluate(self, variables: Tree) -> Scores:
         plan = self.plan
@@ -178,8 +179,7 @@ class Loop:
             return learner.first_state(first_variables(plan, learner), plan.recipe.seed)
         self.progress.say(f"Resuming from step {self.step}.")
         saved = run.read_checkpoint(self.folder, self.step, "state")
-        blank = learner.first_state(jax.tree.map(_zeros, learner.shapes), plan.recipe.seed)
-        return jax.tree.unflatten(jax.tree.structure(blank), [saved[p] for p in _by_path(blank)])
+        return from_stored(saved, jax.eval_shape(partial(learner.first_state, seed=0), learner.shapes))
 
     def _batches(self, first_step: int) -> Any:
         plan, recipe = self.plan, self.plan.recipe
@@ -222,12 +222,3 @@ def evaluation_interval(plan: Plan) -> int:
     epoch = len(plan.dataset.train) / plan.recipe.batch_size
     part = plan.steps / math.ceil(plan.steps / 200)
     return math.ceil(max(1, round(part / epoch)) * epoch)
-
-
-def _by_path(state: State) -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
-
-
-def _zeros(shape: jax.ShapeDtypeStruct) -> np.ndarray:
-    return np.zeros(shape.shape, shape.dtype)

@@ -85,7 +85,7 @@ def _direct(x: Array, kernel: Array, window: Window) -> Array:
 
 
 def _sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
-    return apply(x, kernel, window, tile, lambda y: y.astype(x.dtype))
+    return apply(x, arrange(kernel, tile), window, tile, lambda y: y.astype(x.dtype))
 
 
 def _backward(
@@ -93,7 +93,12 @@ def _backward(
 ) -> tuple[Array, Array]:
     if tile == PATCH:
         return patches.gradients(*operands, gradient, window)
-    return tiles.gradients(*operands, gradient, window, tile)
+    # The transformed kernel is several times the size, so it is made again and not kept. Tied to
+    # the gradient, it is not made early.
+    kernel, gradient = lax.optimization_barrier((operands[1], gradient))
+    arranged, pull = jax.vjp(lambda kernel: arrange(kernel, tile), kernel)
+    for_x, for_arranged = tiles.gradients(operands[0], arranged, gradient, window, tile)
+    return for_x, pull(for_arranged)[0]
 
 
 _windowed = jax.custom_vjp(_sums, nondiff_argnums=(2, 3))
@@ -102,5 +107,4 @@ _windowed.defvjp(lambda x, kernel, *form: (_windowed(x, kernel, *form), (x, kern
 
 def convolve(x: Array, kernel: Array, window: Window, tile: Pair | None = None) -> Array:
     tile = tile or choose_tile(x, kernel.shape[-1], window)
-    arranged = arrange(kernel.astype(wide(x.dtype)), tile)
-    return (_sums if window == POINT else _windowed)(x, arranged, window, tile)
+    return (_sums if window == POINT else _windowed)(x, kernel.astype(wide(x.dtype)), window, tile)
