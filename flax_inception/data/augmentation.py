@@ -94,9 +94,7 @@ class Augmentation:
     def finish(self, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """The second stage, on uint8 [N, H, W, C] at once, which it may overwrite."""
         if self.flip:
-            chosen = draws["flip"] < 0.5
-            for channel in np.moveaxis(images, 3, 0):  # NumPy is slow at copying 3 bytes at a time
-                channel[chosen] = channel[chosen][:, :, ::-1]
+            _flip(images, draws["flip"] < 0.5)
         if self.shift:
             images = _shift(images, self.shift, draws["shift"])
         if self.erase:
@@ -132,6 +130,13 @@ def _recolour(
     mix = contrast * (saturation * np.eye(len(luma)) + (1 - saturation) * luma)
     shift = np.full(len(luma), (1 - contrast) * grey)
     return cv2.transform(pixels, brightness * np.column_stack([mix, shift]))
+
+
+def _flip(images: np.ndarray, chosen: np.ndarray) -> None:
+    import cv2  # NumPy is slow at copying 3 bytes at a time
+
+    for row in np.flatnonzero(chosen):
+        images[row] = cv2.flip(images[row], 1).reshape(images.shape[1:])
 
 
 def _shift(images: np.ndarray, reach: int, draws: np.ndarray) -> np.ndarray:

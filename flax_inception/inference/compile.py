@@ -28,6 +28,9 @@ Images = np.ndarray | Array
 CPU_PIXELS = 4 * 224 * 224
 ACCELERATOR_PIXELS = 256 * 299 * 299
 MOST_IMAGES = 256
+WEIGHTS_A_DEVICE = (
+    2**20
+)  # times its images: for less work, one more device costs more than it saves
 SPLIT = PartitionSpec("batch")
 
 
@@ -99,10 +102,15 @@ class Program:
         self.size, self._split = len(devices) * shape[0], NamedSharding(mesh, SPLIT)
         prepared = jax.jit(network.prepare, static_argnums=1)(variables, shape)
         # From the host, CPU devices share one copy, and so share it in their cache too.
-        on_host = jax.device_get({**variables, **prepared})
-        self._variables = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
-        specs: dict[str, Any] = {"in_specs": (PartitionSpec(), SPLIT), "out_specs": SPLIT}
-        forward = jax.shard_map(network.forward, mesh=mesh, check_vma=False, **specs)
+        on_host, tree = jax.tree.flatten(jax.device_get({**variables, **prepared}))
+        self._arrays = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
+
+        @jax.shard_map(
+            mesh=mesh, in_specs=(PartitionSpec(), SPLIT), out_specs=SPLIT, check_vma=False
+        )
+        def forward(arrays: list[Array], images: Array) -> Array:
+            return network.forward(jax.tree.unflatten(tree, arrays), images)
+
         options = compiler_options(network.platform, len(devices))
         self._run = jax.jit(forward, compiler_options=options)
 
@@ -110,7 +118,9 @@ class Program:
         """The outputs for up to `size` images, and for the padding that fills the call."""
         if missing := self.size - len(images):
             images = images.__array_namespace__().pad(images, [(0, missing)] + [(0, 0)] * 3)
-        return self._run(self._variables, jax.device_put(images, self._split))
+        if isinstance(images, Array) or self._split.num_devices > 1:  # else `jit` does it sooner
+            images = jax.device_put(images, self._split)
+        return self._run(self._arrays, images)
 
 
 class Compiled:
@@ -118,6 +128,7 @@ class Compiled:
 
     def __init__(self, network: Inference, variables: Variables) -> None:
         self._network, self._variables = network, variables
+        self._weights = sum(leaf.size for leaf in jax.tree.leaves(variables))
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def __call__(self, images: Images) -> Array:
@@ -125,7 +136,9 @@ class Compiled:
             one = np.zeros((1, *images.shape[1:]), np.float32)
             return jnp.zeros((0, *jax.eval_shape(self, one).shape[1:]))
         if isinstance(images, jax.core.Tracer):  # it becomes a part of the caller's own program
-            prepared = self._network.prepare(self._variables, images.shape)
+            # Only int8 needs preparing there, and without it the layers keep their gradients.
+            int8 = RANGES in self._variables
+            prepared = self._network.prepare(self._variables, images.shape) if int8 else {}
             return self._network.forward({**self._variables, **prepared}, images)
         program, count = self._program(images.shape), len(images)
         parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
@@ -133,7 +146,8 @@ class Compiled:
 
     def _program(self, shape: tuple[int, ...]) -> Program:
         count, pixels = shape[0], shape[1] * shape[2]
-        devices = jax.local_devices()[: _power_of_two(count)]
+        worth = min(count, count * self._weights / WEIGHTS_A_DEVICE)
+        devices = jax.local_devices()[: _power_of_two(max(worth, 1))]
         budget = CPU_PIXELS if self._network.platform == "cpu" else ACCELERATOR_PIXELS
         share = _power_of_two(min(max(budget // pixels, 1), MOST_IMAGES, count / len(devices)))
         key = (len(devices), share, *shape[1:])
@@ -144,6 +158,8 @@ class Compiled:
 
 def _on_one_device(parts: list[Array]) -> list[Array]:
     """Joined where they lie, the devices would meet, and a long queue of meetings hangs a CPU."""
+    if len(parts[0].devices()) == 1:
+        return parts
     shares = [shard.data for part in parts for shard in part.addressable_shards]
     return jax.device_put(shares, shares[0].sharding)
 

@@ -179,7 +179,9 @@ class Loop:
             return learner.first_state(first_variables(plan, learner), plan.recipe.seed)
         self.progress.say(f"Resuming from step {self.step}.")
         saved = run.read_checkpoint(self.folder, self.step, "state")
-        return from_stored(saved, jax.eval_shape(partial(learner.first_state, seed=0), learner.shapes))
+        return from_stored(
+            saved, jax.eval_shape(partial(learner.first_state, seed=0), learner.shapes)
+        )
 
     def _batches(self, first_step: int) -> Any:
         plan, recipe = self.plan, self.plan.recipe

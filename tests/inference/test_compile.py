@@ -30,6 +30,11 @@ class Everything(fi.Network):
         yield Dense(32, relu=True, name="hidden")
 
 
+@pytest.fixture(autouse=True)
+def on_every_device(monkeypatch):
+    monkeypatch.setattr(compiling, "WEIGHTS_A_DEVICE", 1)  # however small the network
+
+
 @pytest.fixture(scope="module")
 def network():
     module = Everything(10)
@@ -108,6 +113,24 @@ def test_it_can_be_a_part_of_a_larger_jitted_function(network):
         np.testing.assert_allclose(
             function(images[:1]), expected[:1], atol=1e-5 * abs(expected).max()
         )
+
+
+@pytest.mark.parametrize(("precision", "most"), [("float32", 1e-4), ("bfloat16", 0.2)])
+def test_it_has_a_gradient(network, precision, most):
+    module, variables, images, _ = network
+    run = compile_network(module, variables, precision)
+    actual = jax.jit(jax.grad(lambda x: run(x).sum()))(images[:2])
+    with fi.plain():
+        expected = jax.jit(jax.grad(lambda x: module.apply(variables, x).sum()))(images[:2])
+    assert np.linalg.norm(actual - expected) <= most * np.linalg.norm(expected)
+
+
+def test_a_little_work_stays_on_one_device(network, monkeypatch):
+    module, variables, images, expected = network
+    monkeypatch.undo()
+    run = compile_network(module, variables)
+    assert len(run(images[:2]).devices()) == 1 < len(run(images[:32]).devices())
+    np.testing.assert_allclose(run(images[:3]), expected[:3], atol=1e-5 * abs(expected).max())
 
 
 def test_int8_refuses_a_module_that_it_could_not_change():

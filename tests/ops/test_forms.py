@@ -68,6 +68,14 @@ def test_each_form_of_convolution(shape, size, stride, padding, tile, dtype):
     assert_same(tuned, window.convolve, [normal(*shape), normal(*size, shape[-1], 24)], dtype)
 
 
+@pytest.mark.parametrize(("size", "stride", "padding"), [(5, 1, 0), (3, 2, 1), (2, 1, 3)])
+def test_a_convolution_of_few_channels_to_few_features(size, stride, padding):
+    shape = (3, 9, 16, 2)
+    window = Window.over(shape, size, stride, padding)
+    arrays = normal(*shape), normal(size, size, 2, 6)
+    assert_same(partial(cpu.convolve, window=window), window.convolve, arrays, "float32")
+
+
 def random_window(seed):
     """A batch's shape and a window over it, of any size, stride and kind of padding."""
     rng = np.random.default_rng(seed)
@@ -133,6 +141,24 @@ def test_batch_norm(relu, dtype):
 
     arrays = 3 + 2 * normal(3, 5, 7, 6), normal(6), normal(6, seed=1)
     assert_same(function, function, arrays, dtype)
+
+
+def normalised(x, offset):
+    settings = {"epsilon": 1e-3, "relu": True, "axis": BatchAxis()}
+    return batch_norm(x, jnp.ones_like(offset), offset, **settings)[0]
+
+
+@pytest.mark.parametrize("rows", [3, 11, 16])
+def test_no_gradient_passes_a_relu_at_zero(rows):
+    x = normal(rows, 1, 1, 3) * [0, 1, 1]  # a dead channel
+    assert_same(normalised, normalised, [x, np.array([0.0, 0.0, 1.0])], "float64")
+
+
+def test_second_derivatives_of_batch_norm():
+    def penalty(x, offset):
+        return jax.grad(lambda x: (normalised(x, offset) ** 3).sum())(x) ** 2
+
+    assert_same(penalty, penalty, [normal(2, 4, 3, 5), normal(5)], "float64")
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

@@ -12,7 +12,7 @@ import pytest
 from flax_inception.errors import UserError
 from flax_inception.models import ARCHITECTURES
 from flax_inception.training.optimisers import optimiser, schedule
-from flax_inception.training.packing import Packing
+from flax_inception.training.packing import Packing, from_stored, to_stored
 from flax_inception.training.recipes import RECIPES, Recipe
 from flax_inception.training.replicas import statistics_groups
 from flax_inception.training.statistics import settled_variables
@@ -42,7 +42,7 @@ class Linear(nn.Module):
 def test_one_device_and_four_give_the_same_losses_and_weights(float64, module, accumulate):
     settings = float64 | {"averaging": 0.9, "clip": 1.0, "accumulate": accumulate}
     one, four = (trained(*started(module, n, **settings), random_batches(5)) for n in (1, 4))
-    assert one[0].weights.learned["kernels"].dtype == np.float64
+    assert one[0].weights.learned["kernels"][0].dtype == np.float64
     chex.assert_trees_all_close(one, four, rtol=1e-9, atol=1e-11)
 
 
@@ -116,7 +116,7 @@ def test_calls_of_any_length_give_the_same_bits_from_one_compilation(monkeypatch
     for piece in (batches[:1], batches[1:5], batches[5:]):
         given = state
         state, _ = replicas.train(given, replicas.stage(piece))
-        assert given.weights.learned["kernels"].is_deleted()
+        assert given.weights.learned["kernels"][0].is_deleted()
     chex.assert_trees_all_equal(replicas.fetch(state), whole)
     assert traces == [True, False]
 
@@ -129,7 +129,7 @@ def test_groups_take_their_own_statistics_and_keep_one_running_average():
     x = GREY.normalise(images)
     expected = [0.01 * x.mean(), 0.99 + 0.01 * (x[:4].var() + x[4:].var()) / 2]
     assert abs(expected[1] - (0.99 + 0.01 * x.var())) > 1e-3
-    np.testing.assert_allclose(state.weights.statistics["vectors"], [expected] * 4, rtol=1e-5)
+    np.testing.assert_allclose(state.weights.statistics["vectors"][0], [expected] * 4, rtol=1e-5)
     with pytest.raises(UserError, match="4 devices cannot form groups of 3"):
         statistics_groups(3, 4)
 
@@ -139,7 +139,7 @@ def test_flax_dropout_draws_another_mask_on_each_device():
     copies = [(images.repeat(4, 0), labels.repeat(4))]
     replicas, start = started(FlaxLayers(dropout=0.8), 4, batch_size=4, weight_decay=0.0)
     state, _ = trained(replicas, start, copies)
-    moved = state.weights.learned["kernels"] != start.weights.learned["kernels"]
+    moved = state.weights.learned["kernels"][0] != start.weights.learned["kernels"][0]
     assert moved.mean() > 0.4  # one mask would keep 0.2 of the pixels, and four keep 0.59
 
 
@@ -216,13 +216,19 @@ def test_v3s_optimiser_clips_then_takes_tensorflows_rmsprop_step():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_packing_round_trips(seed):
+def test_packing_round_trips(seed, monkeypatch):
     random = np.random.default_rng(seed)
     tree = {
         f"layer.{n}": {"w": np.float32(random.random(random.integers(1, 4, random.integers(5))))}
         for n in random.permutation(12)
     }
+    whole = Packing(tree, np.dtype("float32")).pack(tree)
+    assert len(jax.tree.leaves(whole)) <= 2
+    monkeypatch.setattr("flax_inception.training.packing.LARGE", 4)
     packing = Packing(tree, np.dtype("float32"))
-    assert len(packing.pack(tree)) <= 2
+    pieces = packing.pack(tree)
+    assert len(jax.tree.leaves(pieces)) > 2
+    chex.assert_trees_all_equal(to_stored(pieces), {kind: x for kind, [x] in whole.items()})
+    chex.assert_trees_all_equal(from_stored(to_stored(whole), pieces), pieces)
     chex.assert_trees_all_equal(packing.unpack(packing.pack(tree)), tree)
     chex.assert_trees_all_equal(jax.jit(packing.pack)(tree), packing.pack(tree))

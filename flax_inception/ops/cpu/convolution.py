@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..dtypes import wide, widen
-from ..window import LAYOUT, POINT, Pair, Window
-from . import patches, tiles, winograd
-from .copying import convert
+from ..window import POINT, Pair, Window
+from . import direct, patches, tiles, winograd
 from .patches import Finish
 from .product import product
 
@@ -22,7 +21,6 @@ FETCH = 25  # to bring one float32 weight from memory
 # Rounding error grows with the points along a tile's side. These limits, for a kernel with one
 # long side or two, keep it near 1e-5 of a layer's largest output.
 MOST_POINTS = {1: 12, 2: 8}
-FEWEST_FEATURES = 32  # with fewer, XLA leaves its quick convolution for a slow one
 
 
 def choose_tile(x: Array, features: int, window: Window) -> Pair:
@@ -65,23 +63,7 @@ def apply(x: Array, kernel: Array, window: Window, tile: Pair, finish: Finish) -
         return tiles.convolve(x, kernel, window, tile, finish)
     if _patches_pay(x, window):
         return patches.convolve(x, kernel, window, finish)
-    return finish(_direct(x, widen(kernel), window))
-
-
-def _direct(x: Array, kernel: Array, window: Window) -> Array:
-    """XLA's own convolution, with its operands in the shapes that it is quick at."""
-    channels, features = kernel.shape[2:]
-    kernel = jnp.pad(kernel, [(0, 0)] * 3 + [(0, max(FEWEST_FEATURES - features, 0))])
-    if channels >= 8:
-        return window.convolve(widen(x), kernel)[..., :features]
-    rows, (left, right) = window.padding
-    return lax.conv_general_dilated(  # a stem's few channels pass for columns
-        convert(x, dtype=kernel.dtype).reshape(*x.shape[:2], -1, 1),
-        kernel.reshape(len(kernel), -1, 1, kernel.shape[-1]),
-        (window.stride, window.stride * channels),
-        (rows, (left * channels, right * channels)),
-        dimension_numbers=LAYOUT,
-    )[..., :features]
+    return finish(direct.convolve(x, widen(kernel), window))
 
 
 def _sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:

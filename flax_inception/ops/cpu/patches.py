@@ -37,9 +37,10 @@ class Patches(NamedTuple):
     @classmethod
     def of(cls, x: Array, window: Window, merged: int = 1) -> "Patches":
         channels, shape = x.shape[-1], (len(x), *window.output(x.shape))
-        above, beside = window.padding[0], tuple(channels * side for side in window.padding[1])
+        (top, bottom), (left, right) = window.padding
+        padding = (0, 0, 0), (top, bottom, 0), (left * channels, right * channels, 0)
         rows = bits(x).reshape(*x.shape[:2], -1)
-        rows = lax.pad(rows, rows.dtype.type(0), [(0, 0, 0), (*above, 0), (*beside, 0)])
+        rows = lax.pad(rows, rows.dtype.type(0), padding)
         fitting = BYTES_A_TURN // (math.prod(window.size) * channels * x.itemsize)
         count = math.prod(shape)
         least = -(-count // (max(fitting, merged * FEWEST_A_TURN)))
