@@ -82,9 +82,9 @@ def test_the_step_lowers_without_callbacks_or_cpu_forms(step, platform):
 
 def test_the_gradient_is_exchanged_in_flat_buffers(step, learner):
     sizes = re.findall(r"all_reduce.*?\}\) : \(tensor<(\d+)x", lowered(step, "tpu"), re.DOTALL)
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(learner.shapes["params"]))
+    variables = sum(leaf.size for leaf in jax.tree.leaves(learner.shapes))
     large = [size for size in map(int, sizes) if size > 5000]  # more than one layer's statistics
-    assert len(large) <= 16 and 0.99 * parameters < sum(large) <= parameters
+    assert len(large) <= 16 and sum(large) == variables
 
 
 def test_a_callback_would_be_found():

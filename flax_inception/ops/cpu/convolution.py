@@ -15,7 +15,7 @@ from .product import product
 
 PATCH = (1, 1)  # the tile of one output, which needs no transform
 # Costs, in the time of one float32 multiply-add inside a large matrix product.
-TRANSFORM = 50  # to gather and transform one channel of one of a tile's points
+TRANSFORM = 20  # to gather and transform one channel of one of a tile's points
 GATHER = 8  # to copy one bfloat16 value into a patch
 FETCH = 25  # to bring one float32 weight from memory
 # Rounding error grows with the points along a tile's side. These limits, for a kernel with one
