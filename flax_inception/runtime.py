@@ -17,7 +17,9 @@ def cores() -> int:
     return loky.cpu_count()
 
 
-def compiler_options(backend: str, devices: int, float32_step: bool = False) -> dict[str, Any]:
+def compiler_options(
+    backend: str, devices: int, float32_step: bool = False, one_image: bool = False
+) -> dict[str, Any]:
     """What a network's program on so many devices asks of XLA."""
     if backend != "cpu":
         return {}
@@ -30,9 +32,11 @@ def compiler_options(backend: str, devices: int, float32_step: bool = False) -> 
         # For its ban on unrolling: LLVM vectorises an unrolled loop over 64 channels or fewer
         # across the pixels, which is up to four times slower.
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
-    if float32_step and jax.__version_info__ < (0, 11):
-        # The older code generator takes half the time and memory, and is slower only in bfloat16.
-        options["xla_cpu_use_fusion_emitters"] = False
+    if jax.__version_info__ < (0, 11):
+        if float32_step:  # the older code generator takes half the time and memory
+            options["xla_cpu_use_fusion_emitters"] = False  # in bfloat16 its code is slower
+        if one_image:  # small products take one core each there, so branches run side by side
+            options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"
     return options
 
 

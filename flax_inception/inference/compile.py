@@ -111,7 +111,7 @@ class Program:
         def forward(arrays: list[Array], images: Array) -> Array:
             return network.forward(jax.tree.unflatten(tree, arrays), images)
 
-        options = compiler_options(network.platform, len(devices))
+        options = compiler_options(network.platform, len(devices), one_image=self.size == 1)
         self._run = jax.jit(forward, compiler_options=options)
 
     def __call__(self, images: Images) -> Array:
