@@ -1,17 +1,17 @@
-"""A network, prepared once and compiled for every local device."""
+"""A network, prepared once and compiled for the local devices."""
 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from ..errors import UserError
 from ..layers import activations
@@ -28,10 +28,9 @@ Images = np.ndarray | Array
 CPU_PIXELS = 4 * 224 * 224
 ACCELERATOR_PIXELS = 256 * 299 * 299
 MOST_IMAGES = 256
-WEIGHTS_A_DEVICE = (
-    2**20
-)  # times its images: for less work, one more device costs more than it saves
-SPLIT = PartitionSpec("batch")
+# Weights times pixels: for less, one more device costs more than it saves.
+LEAST_WORK = 2**30
+WHOLE, SPLIT = PartitionSpec(), PartitionSpec("batch")
 
 
 def compile_network(
@@ -98,21 +97,23 @@ class Program:
     def __init__(
         self, network: Inference, variables: Variables, devices: list[Any], shape: tuple[int, ...]
     ) -> None:
-        mesh = Mesh(np.array(devices), ("batch",))
-        self.size, self._split = len(devices) * shape[0], NamedSharding(mesh, SPLIT)
         prepared = jax.jit(network.prepare, static_argnums=1)(variables, shape)
         # From the host, CPU devices share one copy, and so share it in their cache too.
         on_host, tree = jax.tree.flatten(jax.device_get({**variables, **prepared}))
-        self._arrays = jax.device_put(on_host, NamedSharding(mesh, PartitionSpec()))
 
-        @jax.shard_map(
-            mesh=mesh, in_specs=(PartitionSpec(), SPLIT), out_specs=SPLIT, check_vma=False
-        )
         def forward(arrays: list[Array], images: Array) -> Array:
             return network.forward(jax.tree.unflatten(tree, arrays), images)
 
+        whole: Sharding = SingleDeviceSharding(devices[0])
+        self.size, self._split = len(devices) * shape[0], whole
+        if len(devices) > 1:
+            mesh = Mesh(np.array(devices), ("batch",))
+            whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
+            specs: dict[str, Any] = {"in_specs": (WHOLE, SPLIT), "out_specs": SPLIT}
+            forward = jax.shard_map(forward, mesh=mesh, check_vma=False, **specs)
+        self._arrays = jax.device_put(on_host, whole)
         options = compiler_options(network.platform, len(devices), one_image=self.size == 1)
-        self._run = jax.jit(forward, compiler_options=options)
+        self._run = jax.jit(forward, in_shardings=(whole, self._split), compiler_options=options)
 
     def __call__(self, images: Images) -> Array:
         """The outputs for up to `size` images, and for the padding that fills the call."""
@@ -136,17 +137,17 @@ class Compiled:
             one = np.zeros((1, *images.shape[1:]), np.float32)
             return jnp.zeros((0, *jax.eval_shape(self, one).shape[1:]))
         if isinstance(images, jax.core.Tracer):  # it becomes a part of the caller's own program
-            # Only int8 needs preparing there, and without it the layers keep their gradients.
-            int8 = RANGES in self._variables
-            prepared = self._network.prepare(self._variables, images.shape) if int8 else {}
-            return self._network.forward({**self._variables, **prepared}, images)
+            if RANGES not in self._variables:  # unprepared, the layers keep their gradients
+                return self._network.forward(self._variables, images)
+            prepared = self._network.prepare(self._variables, images.shape)
+            return self._network.forward({**self._variables, **prepared}, _no_gradient(images))
         program, count = self._program(images.shape), len(images)
         parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
         return parts[0] if count == program.size else _join(_on_one_device(parts), count)
 
     def _program(self, shape: tuple[int, ...]) -> Program:
         count, pixels = shape[0], shape[1] * shape[2]
-        worth = min(count, count * self._weights / WEIGHTS_A_DEVICE)
+        worth = min(count, count * pixels * self._weights / LEAST_WORK)
         devices = jax.local_devices()[: _power_of_two(max(worth, 1))]
         budget = CPU_PIXELS if self._network.platform == "cpu" else ACCELERATOR_PIXELS
         share = _power_of_two(min(max(budget // pixels, 1), MOST_IMAGES, count / len(devices)))
@@ -154,6 +155,16 @@ class Compiled:
         if key not in self._programs:
             self._programs[key] = Program(self._network, self._variables, devices, key[1:])
         return self._programs[key]
+
+
+@jax.custom_jvp
+def _no_gradient(images: Array) -> Array:
+    return images
+
+
+@_no_gradient.defjvp
+def _refuse(*_: object) -> NoReturn:  # JAX would take the derivative of rounding for zero
+    raise UserError("int8 has no gradient. Compile in float32 or bfloat16.")
 
 
 def _on_one_device(parts: list[Array]) -> list[Array]:

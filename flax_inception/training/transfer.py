@@ -19,15 +19,19 @@ def first_variables(plan: Plan, learner: Learner) -> Tree:
     if plan.pretrained is None:
         return learner.initialise(plan.recipe.seed)
     columns = _head_columns(plan.pretrained, plan.dataset)
+    classes = len(plan.dataset.classes)
     known, variables, new = flatten_dict(dict(plan.pretrained.variables)), {}, []
     for path, wanted in flatten_dict(learner.shapes).items():
         in_head = path[1] == learner.classifier
-        if in_head and columns is None:
+        in_auxiliary = path[1].lower().startswith("aux")
+        if in_auxiliary and wanted.shape[-1] == classes and not isinstance(columns, slice):
+            new.append(path)  # what it knows is about other classes, or in another order
+        elif in_head and columns is None:
             # A random head would send noise into the backbone before it had learned anything.
             variables[path] = np.zeros(wanted.shape, wanted.dtype)
         elif path in known and known[path].shape == wanted.shape:
             variables[path] = known[path][..., columns] if in_head else known[path]
-        elif path[1].lower().startswith("aux"):
+        elif in_auxiliary:
             new.append(path)
         else:
             raise UserError(

@@ -32,7 +32,7 @@ class Everything(fi.Network):
 
 @pytest.fixture(autouse=True)
 def on_every_device(monkeypatch):
-    monkeypatch.setattr(compiling, "WEIGHTS_A_DEVICE", 1)  # however small the network
+    monkeypatch.setattr(compiling, "LEAST_WORK", 1)  # however small the network
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,7 @@ def test_any_batch_takes_few_programs(network, monkeypatch):
     traced, forward = [], Inference.forward
     monkeypatch.setattr(Inference, "forward", lambda *a: traced.append(a[-1].shape) or forward(*a))
     run = compile_network(module, variables)
+    run(jax.device_put(images[:1]))
     for count in 1, 5, 7, 8, 9, 16, 37, 1:
         batch = images[:count] if count % 2 else jax.device_put(images[:count])
         np.testing.assert_allclose(run(batch), expected[:count], atol=1e-5 * abs(expected).max())
@@ -123,6 +124,13 @@ def test_it_has_a_gradient(network, precision, most):
     with fi.plain():
         expected = jax.jit(jax.grad(lambda x: module.apply(variables, x).sum()))(images[:2])
     assert np.linalg.norm(actual - expected) <= most * np.linalg.norm(expected)
+
+
+def test_int8_refuses_a_gradient(network):
+    module, variables, images, _ = network
+    run = compile_network(module, variables, "int8", images[:1])
+    with pytest.raises(fi.UserError, match="no gradient"):
+        jax.grad(lambda x: run(x).sum())(images[:1])
 
 
 def test_a_little_work_stays_on_one_device(network, monkeypatch):

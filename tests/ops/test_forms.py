@@ -18,7 +18,7 @@ from flax_inception.ops.pooling import Average, max_pool
 from flax_inception.ops.window import POINT, Window
 
 # The largest error allowed, as a share of the largest value.
-TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2e-2}
+TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
 
 
 def normal(*shape, seed=0):
@@ -53,7 +53,9 @@ def assert_same(tuned, reference, arrays, dtype):
         ((1, 1, 1, 16), (1, 1), 1, 0, (1, 1)),  # a lone row
         ((2, 14, 13, 1), (5, 3), 3, "same", (1, 1)),  # uneven padding
         ((2, 12, 11, 16), (3, 3), 2, 0, (1, 1)),  # its last row is never read
-        ((5, 43, 45, 16), (3, 3), 1, 1, (1, 1)),  # several turns, the last one short
+        ((2, 9, 8, 200), (1, 1), 2, 0, (1, 1)),  # pixels that nothing reads
+        ((1, 47, 53, 64), (3, 3), 1, 1, (1, 1)),  # several turns, the last one short
+        ((1, 95, 107, 64), (3, 3), 2, 0, (1, 1)),
         ((5, 43, 45, 16), (3, 3), 1, 1, (4, 4)),
         ((2, 13, 10, 16), (3, 3), 1, 0, (6, 5)),
         ((1, 1, 2, 16), (3, 3), 1, 1, (2, 2)),
@@ -126,7 +128,7 @@ def test_pools_on_any_window(seed):
     def function(x):
         return max_pool(x, window=window), Average(window, count_padding=seed > 3)(x)
 
-    assert_same(function, function, [x], list(TOLERANCE)[seed % 3])
+    assert_same(function, function, [x], list(TOLERANCE)[seed % 4])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ...errors import UserError
+from ..dtypes import widen
 from .fusion import apart
 
 
@@ -33,7 +34,7 @@ def narrowed(x: Array) -> Array:
 
 def widened(x: Array) -> Array:
     """What `bits` gave, as float32 or wider."""
-    return (x.astype(jnp.int32) << 16).view(jnp.float32) if x.dtype == jnp.int16 else x
+    return (x.astype(jnp.int32) << 16).view(jnp.float32) if x.dtype == jnp.int16 else widen(x)
 
 
 def _concatenate(*parts: Array) -> Array:

@@ -27,7 +27,10 @@ def _maximum(taps: Taps, x: Array) -> Array:
 
 
 def _winner(taps: Taps, x: Array, y: Array) -> Array:
-    """The number of the tap that gave each maximum. Ties go to the first, as in PyTorch."""
+    """The number of the tap that gave each maximum. Ties go to the first, as in PyTorch.
+
+    In bfloat16 it compares bits, so -0 and 0 are no tie.
+    """
     winner = jnp.zeros(y.shape, np.min_scalar_type(-taps.size))
     for tap, places in reversed(list(enumerate(taps.reads()))):
         won = (view(x, places.clip(0)) == bits(y)) & (places != OUTSIDE)[None, ..., None]
