@@ -273,6 +273,20 @@ def test_the_head_follows_its_classes_into_another_order(finished):
     assert not first_head("abcdefghij")["kernel"].any()
 
 
+def test_an_auxiliary_head_is_kept_only_for_classes_in_the_same_order(finished):
+    def first(model, **options):
+        plan = make_plan(None, open_dataset("digits"), Recipe(), model, options)
+        learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
+        return plan.module, first_variables(plan, learner)
+
+    module, variables = first(finished.model, aux_heads=True)
+    model = replace(finished.model, module=module, variables=jax.tree.map(np.ones_like, variables))
+    for labels, kept in ("0123456789", True), ("1234567890", False):
+        _, variables = first(replace(model, labels=tuple(labels)), aux_heads=True)
+        leaves = jax.tree.leaves(variables["params"]["aux"])
+        assert [(x == 1).all() for x in leaves if x.shape[-1] == 10] == [kept, kept]
+
+
 def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch):
     monkeypatch.setattr(loop.Loop, "finish", lambda _: jax.numpy.zeros(2**58).block_until_ready())
     with pytest.raises(UserError, match=r"not enough memory for batches of 64.*--accumulate"):

@@ -1,0 +1,112 @@
+"""Seconds that each feature takes, from the command line and from Python.
+
+    python benchmarks/features.py [TAG]
+
+Each job runs twice: first with an empty compile cache, and then again. Folders are made of seeded
+noise, at two sizes, to show whether ten times the input costs ten times the time.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+COMMAND = Path(sys.executable).with_name("flax-inception")
+CLASSES = 10
+
+
+def report(name, job):
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        job()
+        seconds.append(time.perf_counter() - start)
+    print(f"| {name} | {seconds[0]:.2f} | {seconds[1]:.2f} |", flush=True)
+
+
+def call(*words):
+    finished = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(finished.stderr)
+
+
+def photos(folder, count, size):
+    """Class folders of one JPEG, which is smooth enough to compress as a photo does."""
+    noise = np.random.default_rng(0).integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
+    Image.fromarray(noise).resize(size).save(jpeg := io.BytesIO(), "JPEG", quality=90)
+    for number in range(count):
+        path = folder / str(number % CLASSES) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jpeg.getvalue())
+    return folder
+
+
+def commands(tag, scratch):
+    command = partial(partial, call, COMMAND)
+    yield "`import flax_inception`", partial(call, sys.executable, "-c", "import flax_inception")
+    yield "`--help`", command("--help")
+    yield "`summary`", command("summary", tag.split(".")[0])
+    yield "`predict`, one photo", command("predict", tag, photos(scratch / "one", 1, (500, 375)))
+    yield "`compare`", command("compare", tag)
+    for kind in "safetensors", "stablehlo", "onnx":
+        out = scratch / f"exported.{kind}"
+        yield f"`export`, {kind}", command("export", tag, "--format", kind, "--out", out)
+    for count in 16, 160:
+        folder = photos(scratch / f"large{count}", count, (4000, 3000))
+        yield f"`predict`, {count} photos of 12 megapixels", command("predict", tag, folder)
+    for count in 10_000, 100_000:
+        folder = photos(scratch / f"small{count}", count, (64, 48))
+        runs = [scratch / f"run{count}-{turn}" for turn in range(2)]
+        train = "train", "--model", "lenet", "--data", folder, "--epochs", 1, "--out"
+        fresh = map(partial(call, COMMAND, *train), runs)  # or the second would only resume
+        yield f"`train`, LeNet, an epoch of {count:,} files", partial(next, fresh)
+        yield f"`predict`, LeNet, {count:,} files", command("predict", runs[0], folder, "--json")
+
+
+def functions(tag, scratch):
+    import jax
+
+    import flax_inception as fi
+    from flax_inception.training.packing import to_stored
+    from flax_inception.training.step import Learner
+    from flax_inception.weights import run
+
+    fi.setup()
+    model, file = fi.load(tag), scratch / "model.safetensors"
+    yield "`fi.load`, a tag", partial(fi.load, tag)
+    yield "`model.save`", partial(model.save, file)
+    yield "`fi.load`, a file", partial(fi.load, file)
+    yield "`fi.count`", partial(fi.count, model.module, model.preprocessing.shape)
+    yield "`model.predict`, one photo", partial(model.predict, scratch / "one")
+
+    learner = Learner(model.module, fi.Recipe(), model.preprocessing, examples=1000)
+    variables, state = jax.device_get((model.variables, learner.first_state(model.variables, 0)))
+    folder, steps = run.locate(scratch / "run"), iter([1, 2])
+
+    def save():
+        writer = run.CheckpointWriter(folder)
+        writer.save(next(steps), variables, to_stored(state), None)
+        writer.close()
+
+    yield "saving a checkpoint", save
+    yield "restoring one", partial(run.read_checkpoint, folder, 2, "state")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tag", nargs="?", default="inception_v3.tv_in1k")
+    tag = parser.parse_args().tag
+    print("| job | first | again |\n|---|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for jobs in commands, functions:
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(scratch, jobs.__name__)
+            for name, job in jobs(tag, Path(scratch)):
+                report(name, job)
