@@ -118,7 +118,9 @@ class Program:
     def __call__(self, images: Images) -> Array:
         """The outputs for up to `size` images, and for the padding that fills the call."""
         if missing := self.size - len(images):
-            images = images.__array_namespace__().pad(images, [(0, missing)] + [(0, 0)] * 3)
+            library = images.__array_namespace__()  # whose `pad` takes ten times as long
+            zeros = library.zeros((missing, *images.shape[1:]), images.dtype)
+            images = library.concatenate([images, zeros])
         if isinstance(images, Array) or self._split.num_devices > 1:  # else `jit` does it sooner
             images = jax.device_put(images, self._split)
         return self._run(self._arrays, images)

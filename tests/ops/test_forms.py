@@ -15,6 +15,7 @@ from flax_inception.ops.copying import convert, join
 from flax_inception.ops.cpu import convolution as cpu
 from flax_inception.ops.normalisation import batch_norm
 from flax_inception.ops.pooling import Average, max_pool
+from flax_inception.ops.residual import add_residual
 from flax_inception.ops.window import POINT, Window
 
 # The largest error allowed, as a share of the largest value.
@@ -142,6 +143,14 @@ def test_batch_norm(relu, dtype):
         return y, [moment.astype(x.dtype) for moment in batch]
 
     arrays = 3 + 2 * normal(3, 5, 7, 6), normal(6), normal(6, seed=1)
+    assert_same(function, function, arrays, dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("relu", [True, False])
+def test_residual_sums(relu, dtype):
+    function = partial(add_residual, scale=0.25, relu=relu)
+    arrays = [np.round(2 * normal(2, 5, 3, 20, seed=seed)) for seed in (0, 1)]  # some sum to 0
     assert_same(function, function, arrays, dtype)
 
 
