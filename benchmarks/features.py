@@ -107,6 +107,6 @@ if __name__ == "__main__":
     print("| job | first | again |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for jobs in commands, functions:
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(scratch, jobs.__name__)
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(scratch, jobs.__name__))
             for name, job in jobs(tag, Path(scratch)):
                 report(name, job)
