@@ -118,7 +118,7 @@ class Program:
     def __call__(self, images: Images) -> Array:
         """The outputs for up to `size` images, and for the padding that fills the call."""
         if missing := self.size - len(images):
-            library = images.__array_namespace__()  # whose `pad` takes ten times as long
+            library = images.__array_namespace__()  # NumPy's `pad` is slow on a small batch
             zeros = library.zeros((missing, *images.shape[1:]), images.dtype)
             images = library.concatenate([images, zeros])
         if isinstance(images, Array) or self._split.num_devices > 1:  # else `jit` does it sooner
