@@ -45,8 +45,9 @@ class Source(ABC):
     def split(self, fraction: float) -> tuple["Source", "Source"]:
         """The rest, and `fraction` of each class: always the same, whatever the run's seed."""
         strata = self.strata()
-        order = np.random.RandomState(0).permutation(len(self))  # NumPy never changes this stream
-        if self.hashes is not None:  # one more file would change the whole permutation
+        if self.hashes is None:  # NumPy never changes this stream
+            order = np.random.RandomState(0).permutation(len(self))
+        else:  # one more file would change a whole permutation
             order = np.argsort(self.hashes, kind="stable")
         order = order[np.argsort(strata[order], kind="stable")]
         held = np.zeros(len(self), bool)

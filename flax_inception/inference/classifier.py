@@ -13,7 +13,7 @@ from ..data.datasets import open_dataset
 from ..data.sources import Source
 from ..errors import UserError
 from . import bulk
-from .compile import Precision
+from .functions import Precision
 from .inputs import Images, as_source
 from .scoring import Score, match_classes, score
 

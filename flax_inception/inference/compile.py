@@ -1,10 +1,8 @@
 """A network, prepared once and compiled for the local devices."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,23 +12,26 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from ..errors import UserError
-from ..layers import activations
-from ..layers.preparing import PREPARED, RANGES
-from ..ops import compiling_for
-from ..ops.copying import convert
+from ..layers.preparing import RANGES
+from ..ops.derivatives import without_derivative
 from ..runtime import compiler_options
+from .functions import Inference, Precision, Variables
+from .stages import Stage
 
-Precision = Literal["float32", "bfloat16", "int8"]
-Variables = Mapping[str, Any]
 Images = np.ndarray | Array
 
 # One device's share of a call. A CPU is quickest while its activations stay in cache.
 CPU_PIXELS = 4 * 224 * 224
+STAGED_SHARES = 4  # times as many suit a network in stages
 ACCELERATOR_PIXELS = 256 * 299 * 299
 MOST_IMAGES = 256
 # Weights times pixels: for less, one more device costs more than it saves.
 LEAST_WORK = 2**30
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec("batch")
+
+_no_gradient = without_derivative(
+    lambda images: images, "int8 has no gradient. Compile in float32 or bfloat16."
+)
 
 
 def compile_network(
@@ -51,58 +52,19 @@ def compile_network(
     return Compiled(network, variables)
 
 
-class Inference:
-    """The pure functions of one network at one precision, for one platform."""
-
-    def __init__(self, module: nn.Module, precision: Precision, output: str, platform: str) -> None:
-        self.module, self.output, self.platform = module, output, platform
-        self.dtype = jnp.float32 if precision == "float32" else jnp.bfloat16  # between layers
-
-    def ranges(self, variables: Variables, images: np.ndarray) -> Any:
-        """The collection of what these images bring to each layer, which int8 is scaled by."""
-
-        @jax.jit
-        def measure(variables: Variables, image: Array) -> Any:
-            with self._tracing():
-                return self.module.apply(variables, image[None], mutable=RANGES)[1]
-
-        each = jax.device_get([measure(variables, image) for image in images])
-        return jax.tree.map(lambda *ranges: np.concatenate(ranges), *each)
-
-    def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
-        """The collection of folded kernels, in the forms that suit batches of `shape`."""
-        with self._tracing():  # no kernel depends on the images, so XLA drops the network itself
-            return self.module.apply(variables, jnp.zeros(shape, self.dtype), mutable=PREPARED)[1]
-
-    def forward(self, variables: Variables, images: Array) -> Array:
-        with self._tracing():
-            images = convert(images, dtype=self.dtype)
-            if self.output == "logits":
-                y: Any = self.module.apply(variables, images)
-            else:
-                y = activations(self.module, variables, images)[self.output]
-        return y.astype(jnp.float32)
-
-    @contextmanager
-    def _tracing(self) -> Iterator[None]:
-        # Unless it is asked not to, a GPU or TPU rounds float32 products.
-        exact = "highest" if self.dtype == jnp.float32 else None
-        with compiling_for(self.platform), jax.default_matmul_precision(exact):
-            yield
-
-
 class Program:
     """The network compiled for one shape of batch on each of `devices`."""
 
     def __init__(
         self, network: Inference, variables: Variables, devices: list[Any], shape: tuple[int, ...]
     ) -> None:
-        prepared = jax.jit(network.prepare, static_argnums=1)(variables, shape)
+        plan = network.plan(variables, shape)
+        prepared = jax.jit(partial(network.prepare, plan))(variables)
         # From the host, CPU devices share one copy, and so share it in their cache too.
         on_host, tree = jax.tree.flatten(jax.device_get({**variables, **prepared}))
 
         def forward(arrays: list[Array], images: Array) -> Array:
-            return network.forward(jax.tree.unflatten(tree, arrays), images)
+            return network.forward(plan, jax.tree.unflatten(tree, arrays), images)
 
         whole: Sharding = SingleDeviceSharding(devices[0])
         self.size, self._split = len(devices) * shape[0], whole
@@ -138,35 +100,37 @@ class Compiled:
         if not len(images):
             one = np.zeros((1, *images.shape[1:]), np.float32)
             return jnp.zeros((0, *jax.eval_shape(self, one).shape[1:]))
-        if isinstance(images, jax.core.Tracer):  # it becomes a part of the caller's own program
-            if RANGES not in self._variables:  # unprepared, the layers keep their gradients
-                return self._network.forward(self._variables, images)
-            prepared = self._network.prepare(self._variables, images.shape)
-            return self._network.forward({**self._variables, **prepared}, _no_gradient(images))
+        if isinstance(images, jax.core.Tracer):
+            return self._inline(images)
         program, count = self._program(images.shape), len(images)
         parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
         return parts[0] if count == program.size else _join(_on_one_device(parts), count)
+
+    def _inline(self, images: Array) -> Array:
+        """As a part of the caller's own program."""
+        whole, variables = [Stage(images.shape)], self._variables
+        if RANGES not in variables:  # unprepared, the layers keep their gradients
+            return self._network.forward(whole, variables, images)
+        prepared = self._network.prepare(whole, variables)
+        return self._network.forward(whole, {**variables, **prepared}, _no_gradient(images))
 
     def _program(self, shape: tuple[int, ...]) -> Program:
         count, pixels = shape[0], shape[1] * shape[2]
         worth = min(count, count * pixels * self._weights / LEAST_WORK)
         devices = jax.local_devices()[: _power_of_two(max(worth, 1))]
-        budget = CPU_PIXELS if self._network.platform == "cpu" else ACCELERATOR_PIXELS
-        share = _power_of_two(min(max(budget // pixels, 1), MOST_IMAGES, count / len(devices)))
-        key = (len(devices), share, *shape[1:])
+        key = (len(devices), self._share(count, pixels, len(devices)), *shape[1:])
         if key not in self._programs:
             self._programs[key] = Program(self._network, self._variables, devices, key[1:])
         return self._programs[key]
 
-
-@jax.custom_jvp
-def _no_gradient(images: Array) -> Array:
-    return images
-
-
-@_no_gradient.defjvp
-def _refuse(*_: object) -> NoReturn:  # JAX would take the derivative of rounding for zero
-    raise UserError("int8 has no gradient. Compile in float32 or bfloat16.")
+    def _share(self, count: int, pixels: int, devices: int) -> int:
+        """How many images each device takes in a call."""
+        budget = CPU_PIXELS if self._network.platform == "cpu" else ACCELERATOR_PIXELS
+        usual, most = max(budget // pixels, 1), min(MOST_IMAGES, count / devices)
+        share = _power_of_two(min(usual * (STAGED_SHARES if self._network.staged else 1), most))
+        while share >= 2 * usual and -count % (share * devices) > count / 8:  # too much padding
+            share //= 2
+        return share
 
 
 def _on_one_device(parts: list[Array]) -> list[Array]:

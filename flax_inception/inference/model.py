@@ -22,7 +22,8 @@ from ..weights.file import write_file
 from ..weights.stored import StoredModel
 from . import bulk
 from .classifier import Classifier, Request
-from .compile import Precision, compile_network
+from .compile import compile_network
+from .functions import Precision
 from .inputs import Images, as_source, check_batch
 
 CALIBRATION_IMAGES = 48

@@ -1,5 +1,6 @@
 """What all the classifiers have in common."""
 
+from itertools import accumulate
 from typing import ClassVar
 
 import flax.linen as nn
@@ -9,7 +10,7 @@ from jax import Array
 from ..errors import UserError
 from .heads import Dense
 from .recording import record
-from .wiring import Chain, run_chain
+from .wiring import Chain, Layer, run_chain
 
 
 class Network(Chain):
@@ -50,5 +51,16 @@ class Network(Chain):
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise UserError(f"Images must be normalised floating-point values, not {x.dtype}.")
         embedding = record(self, self.run(jnp.asarray(x), train), "embedding")
-        logits = run_chain([Dense(self.num_classes, name=self.classifier)], embedding, train)
-        return record(self, logits, "logits")
+        return record(self, run_chain([self._classifier()], embedding, train), "logits")
+
+    @nn.compact
+    def trail(self, x: Array, layers: slice = slice(None)) -> list[Array]:
+        """`x`, and what each of these layers makes of it at inference. The classifier is last."""
+        sequence: list[Layer] = [*self.layers(), self._classifier()]
+        return list(accumulate(sequence[layers], lambda x, layer: layer(x, False), initial=x))
+
+    @nn.nowrap
+    def _classifier(self) -> Dense:
+        if self.num_classes < 1:
+            raise UserError(f"num_classes must be at least 1, not {self.num_classes}.")
+        return Dense(self.num_classes, name=self.classifier)

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
+CPU_FORM = "cpu_form"  # the scope of a tuned form, in a trace
 
 # User contexts are part of jit's cache key, so a function traced in one form is traced again.
 _plain = jax.make_user_context(False)
@@ -39,7 +40,7 @@ def with_cpu_form(cpu_form: Callable[..., Any]) -> Callable[[Operation], Operati
         @partial(jax.jit, static_argnums=0)  # so that layers of one shape share one trace
         def choose(settings: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
             arrays = _varying_alike(arrays)
-            cpu = jax.named_scope("cpu_form")(partial(cpu_form, **dict(settings)))
+            cpu = jax.named_scope(CPU_FORM)(partial(cpu_form, **dict(settings)))
             if _platform.value == "cpu":
                 return cpu(*arrays)
             default = partial(plain_form, **dict(settings))

@@ -14,7 +14,7 @@ from jax import Array, lax
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..layers import AUX_LOGITS
-from ..layers.foreign import adapt, flax_layers_across_devices
+from ..layers.foreign import adapt, convolves_plainly, flax_layers_across_devices
 from ..models import describe
 from ..ops import across_devices, plain
 from ..ops.dtypes import widen
@@ -80,8 +80,9 @@ class Learner:
         )
         # Inside a loop, a CPU takes over ten times as long for the gradient of XLA's convolution.
         # This package's networks never ask for it, but a user's module may.
-        convolves = any(leaf.ndim > 2 for leaf in roles["learned"].values())
-        self.unrolled = convolves and not describe(module)[0] and jax.default_backend() == "cpu"
+        at_risk = jax.default_backend() == "cpu" and not describe(module)[0] and not recipe.freeze
+        images = jax.ShapeDtypeStruct((2, *preprocessing.shape), jnp.float32)
+        self.unrolled = at_risk and convolves_plainly(self.module, self.shapes, images, AXIS)
 
     def step(
         self, state: State, images: Array, labels: Array, groups: Groups = None

@@ -1,5 +1,7 @@
 """The compiled network: any batch, few compilations, and each precision against the plain form."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -7,7 +9,8 @@ import pytest
 
 import flax_inception as fi
 from flax_inception.inference import compile as compiling
-from flax_inception.inference.compile import Inference, compile_network
+from flax_inception.inference.compile import compile_network
+from flax_inception.inference.functions import Inference
 from flax_inception.layers import AveragePool, Dense, Fork, GlobalAveragePool, MaxPool
 from tests.models.variables import random_variables
 
@@ -80,8 +83,9 @@ def test_batch_norm_is_folded_and_products_are_int8(network):
     module, variables, images, _ = network
     inference = Inference(module, "int8", "logits", "cpu")
     variables = variables | inference.ranges(variables, images[:2])
-    variables |= jax.eval_shape(lambda v: inference.prepare(v, images.shape), variables)
-    text = jax.jit(inference.forward).lower(variables, images).as_text()
+    plan = inference.plan(variables, images.shape)
+    variables |= jax.eval_shape(lambda v: inference.prepare(plan, v), variables)
+    text = jax.jit(partial(inference.forward, plan)).lower(variables, images).as_text()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert len(convolutions) == 3
     assert all("xi8>" in line for line in convolutions)

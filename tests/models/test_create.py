@@ -38,3 +38,8 @@ def test_a_users_module_or_subclass_has_no_name():
         norm = fi.BatchNorm(epsilon=1e-5)
 
     assert describe(Mine()) == describe(nn.Dense(3)) == (None, {})
+
+
+def test_a_network_built_directly_refuses_no_classes():
+    with pytest.raises(fi.UserError, match="num_classes must be at least 1"):
+        fi.count(fi.GoogLeNet(num_classes=0), (32, 32, 3))

@@ -13,6 +13,7 @@ from flax_inception.ops.batch_axis import BatchAxis
 from flax_inception.ops.convolution import convolve
 from flax_inception.ops.copying import convert, join
 from flax_inception.ops.cpu import convolution as cpu
+from flax_inception.ops.cpu import patches, tiles
 from flax_inception.ops.normalisation import batch_norm
 from flax_inception.ops.pooling import Average, max_pool
 from flax_inception.ops.residual import add_residual
@@ -65,7 +66,9 @@ def assert_same(tuned, reference, arrays, dtype):
         ((2, 8, 9, 16), (3, 1), 1, (1, 0), (8, 1)),
     ],
 )
-def test_each_form_of_convolution(shape, size, stride, padding, tile, dtype):
+def test_each_form_of_convolution(shape, size, stride, padding, tile, dtype, monkeypatch):
+    for form in patches, tiles:  # the small turns of a device among others
+        monkeypatch.setattr(form, "turns_merged", lambda backward: 1 + backward)
     window = Window.over(shape, size, stride, padding)
     tuned = partial(cpu.convolve, window=window, tile=tile)
     assert_same(tuned, window.convolve, [normal(*shape), normal(*size, shape[-1], 24)], dtype)

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from flax_inception import models
 from flax_inception.data.preprocessing import Preprocessing
-from flax_inception.inference.compile import Inference
+from flax_inception.inference.functions import Inference
 from flax_inception.training.recipes import RECIPES
 from flax_inception.training.replicas import Staged, run_steps, statistics_groups
 from flax_inception.training.step import AXIS, Learner
@@ -99,9 +99,12 @@ def test_the_same_trace_holds_cpu_forms_for_a_cpu(step):
 def test_inference_holds_cpu_forms_only_for_a_cpu(learner, platform):
     network = Inference(learner.module, "bfloat16", "logits", platform)
     images = spread(8, 224, 224, 3, dtype=np.float32)
-    prepared = jax.eval_shape(partial(network.prepare, shape=images.shape[1:]), learner.shapes)
+    plan = network.plan(learner.shapes, images.shape[1:])
+    prepared = jax.eval_shape(partial(network.prepare, plan), learner.shapes)
     variables = jax.tree.map(spread_like, learner.shapes | prepared)
-    text = lowered(on_every_device(network.forward).trace(variables, images), platform)
+    text = lowered(
+        on_every_device(partial(network.forward, plan)).trace(variables, images), platform
+    )
     if platform == "cpu":
         assert CPU_FORM.search(text)
     else:

@@ -67,6 +67,20 @@ def test_a_users_convolution_stays_out_of_loops_on_a_cpu(float64, accumulate):
     assert in_a_loop(looped)
 
 
+def test_a_users_network_of_our_layers_makes_several_steps_a_call():
+    assert started(Toy(aux_heads=True), 2)[0].capacity > 1
+
+
+def test_a_users_module_may_name_an_axis_of_its_own():
+    class Synchronised(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=False):
+            return nn.BatchNorm(not train, axis_name="devices")(nn.Dense(10)(x)).mean((1, 2))
+
+    state, _ = trained(*started(Synchronised(), 2), random_batches(1))
+    assert state.step == 1
+
+
 def test_sgd_weight_decay_and_averaging_follow_the_arithmetic(float64):
     settings = {"warmup": 0.0, "staircase": (1.0, 1), "weight_decay": 0.1, "averaging": 0.15}
     replicas, state = started(Linear(), 2, **float64, **settings)
@@ -108,7 +122,7 @@ def test_calls_of_any_length_give_the_same_bits_from_one_compilation(monkeypatch
             traces.append(self.is_initializing())
             return super().layers()
 
-    monkeypatch.setitem(ARCHITECTURES, "counted", Counted)  # a user's makes one step a call
+    monkeypatch.setitem(ARCHITECTURES, "counted", Counted)  # a user's is traced once more
     replicas, start = started(Counted(), 2, optimiser="adamw")
     batches = random_batches(7)
     whole, _ = trained(replicas, start, batches)

@@ -1,30 +1,23 @@
 """Copies that XLA, left alone, would make one value at a time or by way of float32."""
 
-from typing import NoReturn
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from ...errors import UserError
+from ..derivatives import without_derivative
 from ..dtypes import widen
 from .fusion import apart
+
+_as_integers = without_derivative(
+    lambda x: x.view(jnp.int16),
+    "Second derivatives in bfloat16 need the plain forms: use `with fi.plain():`.",
+)
 
 
 def bits(x: Array) -> Array:
     """bfloat16 as integers, which XLA moves without converting them to float32 and back."""
     return _as_integers(x) if x.dtype == jnp.bfloat16 else x
-
-
-@jax.custom_jvp
-def _as_integers(x: Array) -> Array:
-    return x.view(jnp.int16)
-
-
-@_as_integers.defjvp
-def _refuse(*_: object) -> NoReturn:  # JAX would take the derivative for zero
-    raise UserError("Second derivatives in bfloat16 need the plain forms: use `with fi.plain():`.")
 
 
 def narrowed(x: Array) -> Array:

@@ -6,6 +6,7 @@ from jax import Array, lax
 from ..dtypes import widen
 from ..window import LAYOUT, Window
 from .copying import convert
+from .sizes import largest_divisor
 
 FEWEST_CHANNELS = 8
 FEWEST_FEATURES = 32  # with fewer, XLA leaves its quick convolution for a slow one
@@ -18,7 +19,7 @@ def convolve(x: Array, kernel: Array, window: Window) -> Array:
         return window.convolve(widen(x), _filled(kernel))[..., :features]
     # The channels pass for columns, and the outputs of neighbouring pixels for more features.
     (height, width), stride = window.output(x.shape), window.stride
-    abreast = max(n for n in range(1, max(FEWEST_FEATURES // features, 1) + 1) if width % n == 0)
+    abreast = largest_divisor(width, FEWEST_FEATURES // features)
     shifts = [(i * stride, (abreast - 1 - i) * stride) for i in range(abreast)]
     kernel = jnp.concatenate([jnp.pad(kernel, [(0, 0), s, (0, 0), (0, 0)]) for s in shifts], -1)
     rows, (left, right) = window.padding

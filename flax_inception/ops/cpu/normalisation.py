@@ -14,6 +14,7 @@ from jax import Array, lax
 from ..batch_axis import BatchAxis, Moments, pooled
 from .copying import bits, widened
 from .fusion import apart
+from .sizes import largest_divisor
 
 MOST_ROWS = 8  # more spill out of the registers
 Saved = tuple[Array, Array, Array, Array, Array]
@@ -21,7 +22,7 @@ Saved = tuple[Array, Array, Array, Array, Array]
 
 def _rows(x: Array) -> list[Array]:
     """The first row of each small group, the second, and so on."""
-    size = max(n for n in range(1, MOST_ROWS + 1) if len(x) % n == 0)
+    size = largest_divisor(len(x), MOST_ROWS)
     groups = bits(x).reshape(-1, size, x.shape[-1])
     return [widened(groups[:, row]) for row in range(size)]
 

@@ -14,14 +14,13 @@ from jax import Array, lax
 from ..window import Window
 from .copying import bits, narrowed
 from .fusion import apart
-from .product import product, product_gradients
+from .product import product, product_gradients, sum_over_rows
+from .sizes import turns_merged
 from .taps import OUTSIDE, Taps, gather_sum
 
 # What one turn of the loop takes on: enough to pay for packing the kernel, yet within the cache.
 FEWEST_A_TURN = 200
 BYTES_A_TURN = 2**19
-# The backward loop adds to the kernel's whole gradient at each turn, so it takes fewer turns.
-BACKWARD_TURNS_MERGED = 4
 Finish = Callable[[Array], Array]
 
 
@@ -35,7 +34,7 @@ class Patches(NamedTuple):
     turns: int
 
     @classmethod
-    def of(cls, x: Array, window: Window, merged: int = 1) -> "Patches":
+    def of(cls, x: Array, window: Window, backward: bool = False) -> "Patches":
         channels, shape = x.shape[-1], (len(x), *window.output(x.shape))
         (top, bottom), (left, right) = window.padding
         padding = (0, 0, 0), (top, bottom, 0), (left * channels, right * channels, 0)
@@ -43,7 +42,7 @@ class Patches(NamedTuple):
         rows = lax.pad(rows, rows.dtype.type(0), padding)
         fitting = BYTES_A_TURN // (math.prod(window.size) * channels * x.itemsize)
         count = math.prod(shape)
-        least = -(-count // (max(fitting, merged * FEWEST_A_TURN)))
+        least = -(-count // (max(fitting, turns_merged(backward) * FEWEST_A_TURN)))
         # Turns that come out even spare a copy of the result.
         turns = next((n for n in range(least, 2 * least) if count % n == 0), least)
         return cls(rows, shape, channels, window, turns)
@@ -99,18 +98,19 @@ def convolve(x: Array, kernel: Array, window: Window, finish: Finish) -> Array:
 
 def gradients(x: Array, kernel: Array, gradient: Array, window: Window) -> tuple[Array, Array]:
     """The gradients of `convolve`. It gathers the patches again, which is quicker than storing."""
-    patches = Patches.of(x, window, merged=BACKWARD_TURNS_MERGED)
+    patches = Patches.of(x, window, backward=True)
     matrix = kernel.reshape(-1, kernel.shape[-1]).astype(x.dtype)
 
-    def turn(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        for_patches, for_matrix = product_gradients(
-            patches.gather(inputs[0]), matrix, narrowed(inputs[1])
-        )
+    def turn(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array | None]:
+        rows, gradient = patches.gather(inputs[0]), narrowed(inputs[1])
+        if window.stride == 1:  # the patches' gradients would be many times the image
+            return total + sum_over_rows(rows, gradient), None
+        for_patches, for_matrix = product_gradients(rows, matrix, gradient)
         return total + for_matrix, bits(for_patches)
 
     inputs = jnp.arange(patches.turns, dtype=np.int32), patches.deal(bits(gradient))
     for_matrix, for_patches = lax.scan(turn, jnp.zeros_like(matrix, kernel.dtype), inputs)
-    if window.stride == 1:  # XLA drops the patches' gradients, which are many times the image
+    if for_patches is None:
         turned = kernel[::-1, ::-1].swapaxes(2, 3)
         for_x = convolve(gradient, turned, window.reversed(), lambda y: y.astype(x.dtype))
     else:

@@ -12,10 +12,10 @@ def _contract(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, preferred_element_type=wide(a.dtype))
 
 
-def _sum_over_rows(a: Array, b: Array) -> Array:
+def sum_over_rows(a: Array, b: Array) -> Array:
     """`a.T @ b`. XLA transposes the left operand slowly, so the narrower one goes there."""
     if a.shape[-1] > b.shape[-1]:
-        return apart(jnp.matrix_transpose, _sum_over_rows(b, a))
+        return apart(jnp.matrix_transpose, sum_over_rows(b, a))
     if a.dtype == jnp.bfloat16:
         # Or JAX 0.10 multiplies in float32. The third axis keeps XLA from undoing the copy.
         turned = apart(lambda a: a[:, None].transpose(2, 0, 1).reshape(a.shape[::-1]), a)
@@ -38,7 +38,7 @@ def product_gradients(a: Array, b: Array, gradient: Array) -> tuple[Array, Array
     """For `a` in its own type, and for `b` in the wide one."""
     gradient = gradient.astype(a.dtype)
     for_a = _contract("mk,ck->mc", gradient, b.astype(a.dtype))
-    return for_a.astype(a.dtype), _sum_over_rows(a, gradient)
+    return for_a.astype(a.dtype), sum_over_rows(a, gradient)
 
 
 def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:

@@ -12,7 +12,8 @@ from ..window import Pair, Window
 from . import winograd
 from .copying import bits, narrowed, widened
 from .fusion import apart
-from .patches import BACKWARD_TURNS_MERGED, Finish
+from .patches import Finish
+from .sizes import turns_merged
 from .taps import OUTSIDE, Taps, blanked, in_each_image, take
 
 FAR_OUTSIDE = np.iinfo(np.int32).min  # still negative in the batch's last image
@@ -28,9 +29,10 @@ class Tiling(NamedTuple):
     turns: int
 
     @classmethod
-    def of(cls, x: Array, window: Window, tile: Pair, merged: int = 1) -> "Tiling":
+    def of(cls, x: Array, window: Window, tile: Pair, backward: bool = False) -> "Tiling":
         inputs, outputs = Taps.of(window, x.shape).tiled(tile)
-        return cls(len(x), inputs, outputs, -(-len(x) * inputs.steps // (merged * TILES_A_TURN)))
+        most = turns_merged(backward) * TILES_A_TURN
+        return cls(len(x), inputs, outputs, -(-len(x) * inputs.steps // most))
 
     @property
     def a_turn(self) -> int:
@@ -77,7 +79,7 @@ def gradients(
     x: Array, kernel: Array, gradient: Array, window: Window, tile: Pair
 ) -> tuple[Array, Array]:
     """The gradients of `convolve`. It gathers the tiles again, which is quicker than storing."""
-    tiling = Tiling.of(x, window, tile, BACKWARD_TURNS_MERGED)
+    tiling = Tiling.of(x, window, tile, backward=True)
 
     def multiply(pixels: Array, kernel: Array) -> Array:
         return winograd.multiply(pixels, kernel, window.size, tile)
