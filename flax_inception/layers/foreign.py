@@ -64,7 +64,7 @@ def flax_layers_across_devices() -> AbstractContextManager[None]:
 
 
 def convolves_plainly(module: nn.Module, variables: Any, images: Any, axis: str) -> bool:
-    """Whether training `module` across the CPUs of `axis` needs XLA's own gradient of a convolution."""
+    """Whether training `module` on the CPUs of `axis` needs XLA to differentiate a convolution."""
 
     def train(variables: Any, images: Array) -> Any:
         with compiling_for("cpu"), flax_layers_across_devices():
