@@ -10,6 +10,8 @@ import loky
 import platformdirs
 
 CACHE_BYTES = 2**31
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+M_TOP_PAD, M_MMAP_THRESHOLD = -2, -3  # from malloc.h
 
 
 def cores() -> int:
@@ -42,16 +44,24 @@ def compiler_options(
 
 def release_freed_memory() -> None:
     """Compiling a train step frees about a gigabyte, which glibc would keep to the end."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if GLIBC:
+        GLIBC.malloc_trim(0)
+
+
+def _keep_scratch_memory() -> None:
+    """glibc would hand a call's scratch memory back, and the next call would fault it in again."""
+    if GLIBC:
+        GLIBC.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        GLIBC.mallopt(M_TOP_PAD, 2**26)  # the size of a thread's heap
 
 
 def setup(devices: int | None = None) -> None:
     """Tune this process for the networks. Call it before JAX first touches a device.
 
-    It makes `devices` CPU devices (one a core by default) and keeps compiled programs on disk.
-    Once JAX has started, its devices stay as they are.
+    It makes `devices` CPU devices (one a core by default), keeps compiled programs on disk, and
+    has glibc keep one call's memory for the next. Once JAX has started, its devices stay the same.
     """
+    _keep_scratch_memory()
     with suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", devices or cores())
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

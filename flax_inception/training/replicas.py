@@ -17,7 +17,7 @@ from .evaluation import PADDING, Scores, score, without_padding
 from .step import AXIS, METRICS, Groups, Learner, State, Weights
 
 T = TypeVar("T")
-SECONDS_A_CALL = 8  # long enough to hide a call's overhead, short enough to heed a signal
+SECONDS_A_CALL = 12  # long enough to hide a call's overhead, short enough to heed a signal
 MOST_STEPS_A_CALL = 16
 MOST_BYTES_A_CALL = 2**26  # of images, on each device
 
