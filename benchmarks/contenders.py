@@ -12,13 +12,12 @@ import resource
 import sys
 import time
 from contextlib import nullcontext
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 RATE, AUX_WEIGHT = 1e-4, 0.3
-TWINS_WITHOUT_AUX = ("inception_v4", "inception_resnet_v2")
 MACHINE = json.loads(os.environ.get("BENCHMARK_MACHINE", "{}"))  # as JAX sees it, for the peers
 
 
@@ -29,10 +28,11 @@ def prepare(folder, name, batch, size):
 
     import flax_inception as fi
     from flax_inception.models import ARCHITECTURES
+    from flax_inception.weights.state_dict import TWINS_WITHOUT_HEADS
     from flax_inception.weights.twins import has_twin
 
     # Without dropout, both frameworks must find the same loss.
-    options = {"aux_heads": name not in TWINS_WITHOUT_AUX, "dropout": 0.0, "aux_dropout": 0.0}
+    options = {"aux_heads": name not in TWINS_WITHOUT_HEADS, "dropout": 0.0, "aux_dropout": 0.0}
     module = fi.create(
         name, **{k: v for k, v in options.items() if hasattr(ARCHITECTURES[name], k)}
     )
@@ -103,7 +103,7 @@ def our_training(model, batch, precision, tuned):
     replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True)[1])
     state = replicas.replicate(learner.first_state(model.variables, seed=0))
 
-    @cache  # as PyTorch's batch stays on its device
+    @lru_cache(1)  # as PyTorch's batch stays on its device
     def staged(steps):
         return replicas.stage([(batch["pixels"], batch["labels"])] * steps)
 
@@ -231,7 +231,12 @@ def matrix_rate():
     }
 
 
-def peak_memory():
+def peak_memory(library):
+    """In bytes: the process's on a CPU, and the device's on a GPU."""
+    if MACHINE["platform"] != "cpu":
+        if library == "PyTorch":
+            return sys.modules["torch"].cuda.max_memory_allocated()
+        return sys.modules["jax"].local_devices()[0].memory_stats()["peak_bytes_in_use"]
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -240,14 +245,14 @@ def serve(reply, folder, images, library, *settings):
     """Give the first result, then time a second or more of work for each line that comes in."""
     batch = {name: array[:images] for name, array in np.load(folder / "batch.npz").items()}
     work = LIBRARIES[library](folder, batch, *settings)
-    reply({"output": np.asarray(work()[1], float).tolist(), "memory": peak_memory()})
+    reply({"output": np.asarray(work()[1], float).tolist(), "memory": peak_memory(library)})
     if sys.platform == "linux":  # from here on, the peak is the work's and not the compiler's
         Path("/proc/self/clear_refs").write_text("5")
     for _ in sys.stdin:
         done, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < 1:
             done += work()[0]
-        reply({"rate": done / elapsed, "memory": peak_memory()})
+        reply({"rate": done / elapsed, "memory": peak_memory(library)})
 
 
 LIBRARIES = {"ours": ours, "PyTorch": pytorch, "ONNX Runtime": onnxruntime, "OpenVINO": openvino}

@@ -2,8 +2,9 @@
 
     python benchmarks/features.py [TAG]
 
-Each job runs twice: first with an empty compile cache, and then again. Folders are made of seeded
-noise, at two sizes, to show whether ten times the input costs ten times the time.
+Each job runs twice. The commands share one compile cache, which starts empty, and the functions
+another. Folders are made of seeded noise, at two sizes, to show whether ten times the input costs
+ten times the time.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -56,9 +58,23 @@ def commands(tag, scratch):
     yield "`summary`", command("summary", tag.split(".")[0])
     yield "`predict`, one photo", command("predict", tag, photos(scratch / "one", 1, (500, 375)))
     yield "`compare`", command("compare", tag)
-    for kind in "safetensors", "stablehlo", "onnx":
+    for kind in "safetensors", "stablehlo", *["onnx"] * bool(find_spec("jax2onnx")):
         out = scratch / f"exported.{kind}"
         yield f"`export`, {kind}", command("export", tag, "--format", kind, "--out", out)
+    folder, tuned = (
+        photos(scratch / "some", 160, (500, 375)),
+        [scratch / "tuned", scratch / "again"],
+    )
+    yield "`predict`, 160 photos", command("predict", tag, folder)
+    yield "the same with `--crops 10`", command("predict", tag, folder, "--crops", 10)
+    yield "the same as an ensemble of two", command("predict", tag, folder, "--ensemble", tag)
+    yield "`embed`, 160 photos", command("embed", tag, folder, "--out", scratch / "features.npz")
+    explain = "--explain", scratch / "explained.png"
+    yield "`predict --explain`, one photo", command("predict", tag, scratch / "one", *explain)
+    tune = "train", "--weights", tag, "--data", folder, "--freeze", "--epochs", 1, "--out"
+    fresh = map(partial(call, COMMAND, *tune), tuned)  # or the second would only resume
+    yield "`train --freeze`, an epoch of 160 photos", partial(next, fresh)
+    yield "`evaluate`, 160 photos", command("evaluate", tuned[0], folder, "--all")
     for count in 16, 160:
         folder = photos(scratch / f"large{count}", count, (4000, 3000))
         yield f"`predict`, {count} photos of 12 megapixels", command("predict", tag, folder)
@@ -66,7 +82,7 @@ def commands(tag, scratch):
         folder = photos(scratch / f"small{count}", count, (64, 48))
         runs = [scratch / f"run{count}-{turn}" for turn in range(2)]
         train = "train", "--model", "lenet", "--data", folder, "--epochs", 1, "--out"
-        fresh = map(partial(call, COMMAND, *train), runs)  # or the second would only resume
+        fresh = map(partial(call, COMMAND, *train), runs)
         yield f"`train`, LeNet, an epoch of {count:,} files", partial(next, fresh)
         yield f"`predict`, LeNet, {count:,} files", command("predict", runs[0], folder, "--json")
 
@@ -84,6 +100,8 @@ def functions(tag, scratch):
     yield "`fi.load`, a tag", partial(fi.load, tag)
     yield "`model.save`", partial(model.save, file)
     yield "`fi.load`, a file", partial(fi.load, file)
+    yield "`fi.to_torch`", partial(fi.to_torch, model)
+    yield "`fi.from_torch`", partial(fi.from_torch, fi.to_torch(model))
     yield "`fi.count`", partial(fi.count, model.module, model.preprocessing.shape)
     yield "`model.predict`, one photo", partial(model.predict, scratch / "one")
 

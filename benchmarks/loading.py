@@ -8,12 +8,15 @@ and on its own tensor decoder, with a worker a core, and the faster one counts.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from itertools import islice
+
+from race import ENVIRONMENT
 
 from flax_inception.runtime import cores
 
@@ -72,7 +75,8 @@ def rates(folder, rounds=3, photometric=0.4):
     found = {loader: [] for loader in LOADERS}
     for loader in LOADERS * rounds:
         options = ["--only", loader, "--photometric", str(photometric)]
-        printed = subprocess.check_output([sys.executable, __file__, str(folder), *options])
+        command = [sys.executable, __file__, str(folder), *options]
+        printed = subprocess.check_output(command, env=os.environ | ENVIRONMENT)
         found[loader].append(float(printed))
     for loader, values in found.items():
         print(f"{loader}: {', '.join(f'{v:.0f}' for v in values)} images/s", file=sys.stderr)

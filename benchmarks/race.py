@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flax_inception.runtime import MALLOC
+
 WORKER = Path(__file__).with_name("contenders.py")
 # The largest difference from the first contender, as a share of its largest output.
 AGREEMENT = {"float32": 1e-3, "bfloat16": 0.05, "int8": 0.15}
 ENVIRONMENT = {
+    **{variable: str(value) for variable, (_, value) in MALLOC.items()},  # the peers gain by it too
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contenders share one GPU

@@ -1,4 +1,4 @@
-"""This package against PyTorch, ONNX Runtime and OpenVINO, on whatever device is present.
+"""This package against PyTorch, ONNX Runtime and OpenVINO, on the CPU or NVIDIA GPU at hand.
 
     python benchmarks/speed.py [NETWORK...] [--photos FOLDER] [--json FILE]
 
@@ -8,7 +8,6 @@ It prints every contender's rate, and then each speed target with its measured r
 import argparse
 import json
 import os
-import platform
 import sys
 import tempfile
 from importlib.metadata import version
@@ -17,6 +16,7 @@ from itertools import product
 from pathlib import Path
 
 import loading
+from cpuinfo import get_cpu_info
 from race import Contender, Worker, race, start
 
 from flax_inception.runtime import cores
@@ -117,7 +117,7 @@ def print_results(title, results, macs, rates):
 
 def survey(pythons, scratch):
     """What each Python's JAX finds the device to be."""
-    print(f"{cores()} cores, {platform.machine()}", end="")
+    print(f"{cores()} cores of {get_cpu_info()['brand_raw']}", end="")
     print(*(f", {p} {version(p)}" for p in PEERS if find_spec(p)), sep="")
     machines = {}
     for python in pythons:

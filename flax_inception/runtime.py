@@ -1,6 +1,7 @@
 """Process-wide settings. The command line makes them; a library user calls `setup`."""
 
 import ctypes
+import os
 import platform
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,11 @@ import platformdirs
 
 CACHE_BYTES = 2**31
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-M_TOP_PAD, M_MMAP_THRESHOLD = -2, -3  # from malloc.h
+# Each setting's variable, its number in malloc.h, and our value.
+MALLOC = {
+    "MALLOC_TOP_PAD_": (-2, 2**26),  # the size of a thread's heap
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),  # the most that glibc allows
+}
 
 
 def cores() -> int:
@@ -50,9 +55,9 @@ def release_freed_memory() -> None:
 
 def _keep_scratch_memory() -> None:
     """glibc would hand a call's scratch memory back, and the next call would fault it in again."""
-    if GLIBC:
-        GLIBC.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
-        GLIBC.mallopt(M_TOP_PAD, 2**26)  # the size of a thread's heap
+    for variable, setting in MALLOC.items():
+        if GLIBC and variable not in os.environ:
+            GLIBC.mallopt(*setting)
 
 
 def setup(devices: int | None = None) -> None:

@@ -19,6 +19,9 @@ from .step import AXIS, METRICS, Groups, Learner, State, Weights
 T = TypeVar("T")
 SECONDS_A_CALL = 12  # long enough to hide a call's overhead, short enough to heed a signal
 MOST_STEPS_A_CALL = 16
+# On a CPU, JAX 0.12 holds more memory with each step until the call ends. Unless steps are brief,
+# this many hide nearly all of a call's page faults.
+ENOUGH_CPU_STEPS, BRIEF_SECONDS = 8, 0.1
 MOST_BYTES_A_CALL = 2**26  # of images, on each device
 
 
@@ -97,7 +100,10 @@ class Replicas:
 
     def pace(self, seconds_a_step: float) -> int:
         """How many such steps one call should make."""
-        return int(np.clip(SECONDS_A_CALL / seconds_a_step, 1, self.capacity))
+        steps = SECONDS_A_CALL / seconds_a_step
+        if jax.default_backend() == "cpu" and seconds_a_step > BRIEF_SECONDS:
+            steps = min(steps, ENOUGH_CPU_STEPS)
+        return int(np.clip(steps, 1, self.capacity))
 
     def stage(self, batches: Sequence[tuple[Any, ...]]) -> Staged:
         """Send up to `capacity` batches to the devices. Each starts with this host's uint8

@@ -80,8 +80,10 @@ class Learner:
         )
         # Inside a loop, a CPU takes over ten times as long for the gradient of XLA's convolution.
         # This package's networks never ask for it, but a user's module may.
-        at_risk = jax.default_backend() == "cpu" and not describe(module)[0] and not recipe.freeze
-        images = jax.ShapeDtypeStruct((2, *preprocessing.shape), jnp.float32)
+        learns_windows = any(leaf.ndim > 2 for leaf in roles["learned"].values())
+        at_risk = learns_windows and not describe(module)[0] and jax.default_backend() == "cpu"
+        part = recipe.batch_size // recipe.accumulate
+        images = jax.ShapeDtypeStruct((part, *preprocessing.shape), jnp.float32)
         self.unrolled = at_risk and convolves_plainly(self.module, self.shapes, images, AXIS)
 
     def step(

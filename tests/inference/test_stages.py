@@ -63,9 +63,10 @@ def test_stages_give_each_image_its_own_result(precision, output, most, monkeypa
     images = (rng.uniform(-1, 1, (29, *SHAPE)) * rng.random((29, 1, 1, 1))).astype(np.float32)
     with fi.plain():
         expected = jax.jit(partial(fi.activations, module))(variables, images)[output]
-    plan = Inference(module, precision, output, "cpu").plan(variables, (32, *SHAPE))
+    plans, run = [], stages.run
+    monkeypatch.setattr(stages, "run", lambda *a: plans.append(a[1]) or run(*a))
     actual = compile_network(module, variables, precision, images[:8], output)(images)
-    assert len(plan) > 1
+    assert len(plans[0]) > 1
     np.testing.assert_allclose(actual, expected, rtol=0, atol=most * abs(expected).max())
 
 

@@ -11,12 +11,13 @@ import pytest
 
 from flax_inception.errors import UserError
 from flax_inception.models import ARCHITECTURES
+from flax_inception.ops import plain
 from flax_inception.training.optimisers import optimiser, schedule
 from flax_inception.training.packing import Packing, from_stored, to_stored
 from flax_inception.training.recipes import RECIPES, Recipe
 from flax_inception.training.replicas import statistics_groups
 from flax_inception.training.statistics import settled_variables
-from flax_inception.training.step import classification_loss
+from flax_inception.training.step import AXIS, classification_loss
 from tests.training.toys import GREY, Toy, random_batches, started, trained
 
 
@@ -68,17 +69,36 @@ def test_a_users_convolution_stays_out_of_loops_on_a_cpu(float64, accumulate):
 
 
 def test_a_users_network_of_our_layers_makes_several_steps_a_call():
-    assert started(Toy(aux_heads=True), 2)[0].capacity > 1
+    class Mine(Toy):
+        pass
+
+    replicas, _ = started(Mine(aux_heads=True), 2)
+    assert [replicas.pace(seconds) for seconds in (0.01, 0.5, 4, 60)] == [16, 8, 3, 1]
 
 
-def test_a_users_module_may_name_an_axis_of_its_own():
+def test_a_users_module_may_regroup_its_batch_and_name_an_axis_of_its_own():
     class Synchronised(nn.Module):
         @nn.compact
         def __call__(self, x, train=False):
-            return nn.BatchNorm(not train, axis_name="devices")(nn.Dense(10)(x)).mean((1, 2))
+            x = x.reshape(4, -1, *x.shape[1:]).reshape(x.shape) if train else x
+            return nn.BatchNorm(not train, axis_name="devices")(nn.Conv(10, (1, 1))(x)).mean((1, 2))
 
     state, _ = trained(*started(Synchronised(), 2), random_batches(1))
     assert state.step == 1
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_step_on_each_platform_matches_the_plain_forms_on_a_cpu(platform):
+    if jax.default_backend() != platform:
+        pytest.skip(f"trains on a {jax.default_backend()}")
+    (replicas, start), batches = started(Toy(aux_heads=True), 1), random_batches(1)
+    step = jax.pmap(replicas.learner.step, AXIS, devices=jax.devices("cpu")[:1])
+    with jax.default_matmul_precision("highest"):
+        actual, _ = trained(replicas, start, batches)
+    with plain():
+        expected, _ = step(*jax.tree.map(lambda x: np.array(x)[None], (start, *batches[0])))
+    expected = jax.tree.map(lambda x: np.array(x)[0], expected)
+    chex.assert_trees_all_close(actual.weights, expected.weights, atol=1e-5)
 
 
 def test_sgd_weight_decay_and_averaging_follow_the_arithmetic(float64):
