@@ -242,15 +242,15 @@ def peak_memory(library):
 
 
 def serve(reply, folder, images, library, *settings):
-    """Give the first result, then time a second or more of work for each line that comes in."""
+    """Give the first result, then work for as many seconds as each line that comes in says."""
     batch = {name: array[:images] for name, array in np.load(folder / "batch.npz").items()}
     work = LIBRARIES[library](folder, batch, *settings)
     reply({"output": np.asarray(work()[1], float).tolist(), "memory": peak_memory(library)})
     if sys.platform == "linux":  # from here on, the peak is the work's and not the compiler's
         Path("/proc/self/clear_refs").write_text("5")
-    for _ in sys.stdin:
+    for seconds in map(float, sys.stdin):
         done, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < 1:
+        while (elapsed := time.perf_counter() - start) < seconds:
             done += work()[0]
         reply({"rate": done / elapsed, "memory": peak_memory(library)})
 

@@ -73,8 +73,8 @@ class Worker:
             sys.exit(f"A contender failed:\n{self.log.read_text()[-3000:]}")
         return json.loads(line)
 
-    def time(self):
-        print(file=self.process.stdin, flush=True)
+    def time(self, seconds):
+        print(seconds, file=self.process.stdin, flush=True)
         return self.read()
 
     def close(self):
@@ -87,7 +87,7 @@ def start(contender, folder, images):
     return Worker(["serve", folder, images, *contender[:4]], cache, contender.python)
 
 
-def race(contenders, folder, images, rounds):
+def race(contenders, folder, images, rounds, seconds):
     """Each contender's result. The first round only warms up."""
     workers = {}
     for contender in contenders:
@@ -102,7 +102,7 @@ def race(contenders, folder, images, rounds):
 
     # In a new order each round, since the memory that one frees changes the next one's page faults.
     orders = (random.Random(seed).sample(contenders, len(contenders)) for seed in range(1 + rounds))
-    turns = [{c: workers[c].time() for c in order} for order in orders][1:]
+    turns = [{c: workers[c].time(seconds) for c in order} for order in orders][1:]
     return {
         c: Result(
             [turn[c]["rate"] for turn in turns],

@@ -147,7 +147,7 @@ def measure(arguments, scratch):
             if any(c.library in ("ONNX Runtime", "OpenVINO") for c in field):
                 Worker(["export", folder], folder).close()
             images = 1 if name == "one-image" else batch
-            results = race(field, folder, images, arguments.rounds)
+            results = race(field, folder, images, arguments.rounds, arguments.turn)
             print_results(f"{network}: {name}, batch {images}", results, macs, rates)
             for jax in versions.values():
                 seen = {c: result for c, result in results.items() if c.jax in ("", jax)}
@@ -173,6 +173,7 @@ def main():
     parser.add_argument("--batch", type=int, help="16 on a CPU, else 256")
     parser.add_argument("--size", type=int, help="of the images; by default the network's")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--turn", type=float, default=1, help="the least seconds of a turn")
     parser.add_argument("--eager-only", action="store_true", help="just channels-last float32")
     parser.add_argument("--skip", nargs="+", default=[], help='such as "train PyTorch compile"')
     parser.add_argument("--also", nargs="+", default=[], help="Pythons with another JAX, for ours")

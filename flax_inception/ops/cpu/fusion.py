@@ -20,3 +20,8 @@ def apart(function: Callable[..., Any], *arrays: Any) -> Any:
 
     with set_xla_metadata(inlineable="false"):
         return jax.jit(body)(*arrays)
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, computed once for all its readers, but still fused with what makes it."""
+    return apart(lambda x: x, x)

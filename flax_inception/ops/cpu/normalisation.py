@@ -14,6 +14,7 @@ from jax import Array, lax
 from ..batch_axis import BatchAxis, Moments, pooled
 from .copying import bits, widened
 from .fusion import apart
+from .relu import where_positive
 from .sizes import largest_divisor
 
 MOST_ROWS = 8  # more spill out of the registers
@@ -35,16 +36,6 @@ def _in_one_pass(both: Callable[..., tuple[Array, Array]], *arrays: Array) -> tu
     """XLA makes a pass for each result, so the two travel as one complex number."""
     result = apart(lambda *arrays: lax.complex(*both(*arrays)), *arrays)
     return result.real, result.imag
-
-
-@jax.custom_jvp
-def _where_positive(y: Array, x: Array) -> Array:
-    """`where(y > 0, x, 0)` by a mask from the sign, since LLVM would branch on each value."""
-    integer = f"int{8 * y.itemsize}"
-    return (x.view(integer) & ((0 - y).view(integer) >> (8 * y.itemsize - 1))).view(x.dtype)
-
-
-_where_positive.defjvps(None, lambda tangent, _, y, x: jnp.where(y > 0, tangent, 0))
 
 
 def _group_moments(x: Array) -> tuple[Array, Array]:
@@ -69,7 +60,7 @@ def _backward(
     (x, mean, inverse, gain, offset), gradient = saved, gradients[0]
 
     def through_relu(centred: Array, gradient: Array) -> Array:
-        return _where_positive(centred * gain + offset, gradient) if relu else gradient
+        return where_positive(centred * gain + offset, gradient) if relu else gradient
 
     def sums(x: Array, gradient: Array) -> tuple[Array, Array]:
         centred = [row - mean for row in _rows(x)]
