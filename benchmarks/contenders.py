@@ -84,7 +84,7 @@ def ours(folder, batch, work, precision, mode):
 def our_training(model, batch, precision, tuned):
     """The very calls that `fi.train` makes, less its data, logs and checkpoints."""
     import flax_inception as fi
-    from flax_inception.training.plan import fit_to_devices
+    from flax_inception.training.plan import fit_to_devices, most_cpu_devices
     from flax_inception.training.replicas import Replicas
     from flax_inception.training.step import Learner
 
@@ -100,7 +100,8 @@ def our_training(model, batch, precision, tuned):
     )
     learner = Learner(model.module, recipe, model.preprocessing, examples=size * 1000)
     learner.unrolled |= not tuned  # as a plain Flax step is written, and far quicker for it
-    replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True)[1])
+    most = most_cpu_devices(model.module, model.preprocessing.shape, recipe)
+    replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True, most_cpus=most)[1])
     state = replicas.replicate(learner.first_state(model.variables, seed=0))
 
     @lru_cache(1)  # as PyTorch's batch stays on its device

@@ -22,7 +22,7 @@ from ..weights import run
 from . import hosts
 from .folder import REPORT, claimed, recorded_run, write_whole
 from .loop import Intervals, Loop, evaluation_interval
-from .plan import Plan, default_recipe, fit_to_devices, make_plan
+from .plan import Plan, default_recipe, fit_to_devices, make_plan, most_cpu_devices
 from .progress import Progress
 from .recipes import Recipe, named_recipe
 
@@ -114,7 +114,8 @@ def _on_devices(
     recipe, recorded = plan.recipe, recorded_run(folder)
     if recorded and not chosen_batch and recorded.settings["requested_batch"] == recipe.batch_size:
         recipe, chosen_batch = replace(recipe, batch_size=recorded.settings["batch_size"]), True
-    batch, devices = fit_to_devices(recipe, devices, chosen=chosen_batch)
+    most = most_cpu_devices(plan.module, plan.preprocessing.shape, recipe)
+    batch, devices = fit_to_devices(recipe, devices, chosen=chosen_batch, most_cpus=most)
     return replace(plan, recipe=replace(recipe, batch_size=batch)), devices
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from .. import models
+from ..cost import count
 from ..data.dataset import SMALL, Dataset
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
@@ -22,6 +23,9 @@ from .recipes import RECIPES, Recipe
 TRAINING_OPTIONS = ("aux_heads", "dropout", "aux_dropout")  # pretrained weights fix the others
 MOST_STEPS = 2**31 - 1  # the devices count them in int32
 MOST_CPU_DEVICES = 16  # by default, since each has its own copy of the weights and the optimiser
+# Each CPU device exchanges and updates all the weights. Once they outgrow the cache, it must have
+# this many of the forward pass's multiply-adds for each weight to be worth that.
+CACHED_WEIGHTS, LEAST_MACS_A_WEIGHT = 2**24, 160
 
 
 @dataclass(frozen=True)
@@ -119,14 +123,27 @@ def make_plan(
     return Plan(module, recipe, dataset, preprocessing, pretrained, recipe.batch_size)
 
 
-def fit_to_devices(recipe: Recipe, devices: int | None, *, chosen: bool) -> tuple[int, int]:
+def most_cpu_devices(module: nn.Module, shape: tuple[int, ...], recipe: Recipe) -> int:
+    """How many CPU devices pay. AlexNet on a small batch is quickest on one, with all the cores."""
+    if recipe.freeze or recipe.norm_group or not models.describe(module)[0]:
+        return MOST_CPU_DEVICES
+    cost = count(module, shape)
+    if cost.params <= CACHED_WEIGHTS:
+        return MOST_CPU_DEVICES
+    worth = cost.macs * recipe.batch_size // (cost.params * LEAST_MACS_A_WEIGHT)
+    return min(max(worth, 1), MOST_CPU_DEVICES)
+
+
+def fit_to_devices(
+    recipe: Recipe, devices: int | None, *, chosen: bool, most_cpus: int = MOST_CPU_DEVICES
+) -> tuple[int, int]:
     """The global batch and the number of local devices. A `chosen` batch is never changed."""
     batch, available = recipe.batch_size, jax.local_device_count()
     if devices is not None and not 1 <= devices <= available:
         raise UserError(f"devices must be from 1 to {available}, the number here, not {devices}.")
     unit = jax.process_count() * recipe.accumulate
     if devices is None and jax.default_backend() == "cpu":
-        counts = range(1, min(available, MOST_CPU_DEVICES) + 1)
+        counts = range(1, min(available, most_cpus) + 1)
         devices = max((n for n in counts if batch % (n * unit) == 0), default=1)
     devices = devices or available
     unit *= devices
