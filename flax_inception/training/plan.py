@@ -130,7 +130,9 @@ def most_cpu_devices(module: nn.Module, shape: tuple[int, ...], recipe: Recipe) 
     cost = count(module, shape)
     if cost.params <= CACHED_WEIGHTS:
         return MOST_CPU_DEVICES
-    worth = cost.macs * recipe.batch_size // (cost.params * LEAST_MACS_A_WEIGHT)
+    worth = (
+        cost.macs * recipe.batch_size // jax.process_count() // (cost.params * LEAST_MACS_A_WEIGHT)
+    )
     return min(max(worth, 1), MOST_CPU_DEVICES)
 
 

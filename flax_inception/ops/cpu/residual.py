@@ -6,7 +6,6 @@ Unless that is stored, each block would keep all the residuals before it, and su
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from .fusion import stored
@@ -15,7 +14,7 @@ from .relu import where_positive
 
 def _forward(x: Array, residual: Array, scale: float, relu: bool) -> tuple[Array, Array]:
     y = x + scale * residual
-    y = stored(jnp.maximum(y, 0) if relu else y)
+    y = stored(jax.nn.relu(y) if relu else y)
     return y, y
 
 
