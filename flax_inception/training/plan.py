@@ -125,7 +125,8 @@ def make_plan(
 
 def most_cpu_devices(module: nn.Module, shape: tuple[int, ...], recipe: Recipe) -> int:
     """How many CPU devices pay. AlexNet on a small batch is quickest on one, with all the cores."""
-    if recipe.freeze or recipe.norm_group or not models.describe(module)[0]:
+    on_cpu = jax.default_backend() == "cpu"
+    if not on_cpu or recipe.freeze or recipe.norm_group or not models.describe(module)[0]:
         return MOST_CPU_DEVICES
     cost = count(module, shape)
     if cost.params <= CACHED_WEIGHTS:
