@@ -16,8 +16,9 @@ from ..ops import compiling_for
 from ..weights.layout import torch_name
 from ..weights.pytorch import require, to_numpy
 from ..weights.twins import evaluation_copy, to_twin
-from .inputs import Images, as_source, check_batch
+from .inputs import Images, as_source
 from .model import Model, check_model
+from .preprocessed import check_batch
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 BATCH = 2  # every layer's output is held at once, in both frameworks

@@ -24,7 +24,8 @@ from . import bulk
 from .classifier import Classifier, Request
 from .compile import compile_network
 from .functions import Precision
-from .inputs import Images, as_source, check_batch
+from .inputs import Images, as_source
+from .preprocessed import check_batch
 
 CALIBRATION_IMAGES = 48
 STORED_FIELDS = {each.name for each in fields(StoredModel)} - {"architecture", "options"}
