@@ -12,7 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from ..errors import UserError
-from .images import Picture, decode
+from . import checks
+from .images import Picture
 from .preprocessing import Preprocessing
 
 # An example's uniform numbers, by use. A crop gets ten tries at an area and an aspect that fit.
@@ -49,11 +50,16 @@ class Augmentation:
     erase: float = 0.0  # the chance of a grey rectangle over 2% to 33% of the image
 
     def __post_init__(self) -> None:
+        for name in ("min_area", "max_aspect", "photometric", "erase"):
+            vars(self)[name] = checks.number(name, getattr(self, name))
+        vars(self).update(
+            flip=checks.flag("flip", self.flip), shift=checks.whole_number("shift", self.shift, 0)
+        )
         shares = 0 < self.min_area <= 1 and 0 <= self.photometric <= 1 and 0 <= self.erase <= 1
-        if not (shares and self.max_aspect >= 1 and self.shift >= 0):
+        if not (shares and self.max_aspect >= 1):
             raise UserError(
                 f"{self} is out of range: min_area, photometric and erase lie between 0 and 1, "
-                "max_aspect is at least 1, and shift at least 0."
+                "and max_aspect is at least 1."
             )
 
     @property
@@ -69,7 +75,7 @@ class Augmentation:
             return min(right - left, bottom - top) / size
 
         if self.crops_at_random:
-            image = decode(picture, shrink)
+            image = preprocessing.decode(picture, shrink)
             pixels = _resize(image, self.box(*image.size, draws), preprocessing)
         else:
             pixels = preprocessing.crop(picture)

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import UserError
-from .images import Picture, decode
+from .images import Picture
 from .preprocessing import Preprocessing
 
 COUNTS = (1, 10, 144)
@@ -23,7 +23,7 @@ def crops(picture: Picture, preprocessing: Preprocessing, count: int) -> np.ndar
     check_count(count)
     if count == 1:
         return preprocessing.crop(picture)[None]
-    image = decode(picture, preprocessing.shrink)
+    image = preprocessing.decode(picture, preprocessing.shrink)
     if count == 10:
         views = _five(image, preprocessing, preprocessing.short_side)
     else:

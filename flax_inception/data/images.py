@@ -37,7 +37,9 @@ class UnreadableImage(UserError):
     """An image that cannot be decoded. The others in its batch are unharmed."""
 
 
-def decode(picture: Picture, shrink: Shrink | None = None) -> Image.Image:
+def decode(
+    picture: Picture, shrink: Shrink | None = None, white: float | None = None
+) -> Image.Image:
     """The picture as a viewer shows it, in mode L or RGB. `picture` itself is left as it is.
 
     With `shrink`, a JPEG file is decoded at a half, a quarter or an eighth of its size if allowed.

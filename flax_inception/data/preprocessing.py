@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from ..errors import UserError
-from .images import Picture, decode
+from . import checks
+from .images import Picture, Shrink, decode
 
 # Larger JPEGs are decoded at reduced size. Up to here, the pixels are exactly timm's.
 EXACT_PIXELS = 4_000_000
@@ -22,6 +23,7 @@ class Preprocessing:
 
     `mean` and `std` apply to values in [0, 1], one for each channel; one channel means grey.
     With `bgr` the network takes blue first, and `mean` and `std` are in that order.
+    `white` is the stored value that means white in images deeper than 8 bits.
     """
 
     size: int
@@ -30,24 +32,33 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     bgr: bool = False
+    white: float | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.size, int | np.integer) and self.size > 0):
-            raise UserError(f"size must be a whole number above 0, not {self.size!r}.")
+        vars(self).update(
+            size=checks.whole_number("size", self.size, 1),
+            crop_fraction=checks.number("crop_fraction", self.crop_fraction),
+            mean=checks.numbers("mean", self.mean),
+            std=checks.numbers("std", self.std),
+            bgr=checks.flag("bgr", self.bgr),
+            white=None if self.white is None else checks.number("white", self.white),
+        )
         if not 0 < self.crop_fraction <= 1:
             raise UserError(
-                f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction}."
+                f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction:g}."
             )
         if str(self.interpolation).upper() not in Image.Resampling.__members__:
             known = ", ".join(method.name.lower() for method in Image.Resampling)
             raise UserError(f"interpolation must be one of {known}, not {self.interpolation!r}.")
-        if (np.shape(self.mean), np.shape(self.std)) not in [((1,), (1,)), ((3,), (3,))]:
+        if len(self.mean) != len(self.std):
             raise UserError(
-                "mean and std must both have three values, or one for grey, "
+                "mean and std must both have a number for each channel, "
                 f"not {self.mean} and {self.std}."
             )
-        if not all(value > 0 for value in self.std):
+        if min(self.std) <= 0:
             raise UserError(f"std must be above 0, not {self.std}.")
+        if self.white is not None and self.white <= 0:
+            raise UserError(f"white must be above 0, as 4095 is for 12 bits, not {self.white:g}.")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -62,9 +73,13 @@ class Preprocessing:
     def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
+    def decode(self, picture: Picture, shrink: Shrink | None = None) -> Image.Image:
+        """The whole picture, upright and in 8 bits."""
+        return decode(picture, shrink, self.white)
+
     def crop(self, picture: Picture) -> np.ndarray:
         """The centre of the resized picture, as uint8 [H, W, C]."""
-        image = decode(picture, self.shrink)
+        image = self.decode(picture, self.shrink)
         return self.pixels(self.windows(image, self.short_side, self.size, [(0.5, 0.5)])[0])
 
     def normalise(self, images: Any) -> Any:

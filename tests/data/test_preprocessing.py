@@ -103,8 +103,8 @@ def test_another_number_of_crops_is_refused():
         ({"crop_fraction": 0}, "above 0 and at most 1, not 0"),
         ({"crop_fraction": 87.5}, "above 0 and at most 1, not 87.5"),
         ({"interpolation": "cubic"}, "bicubic.*not 'cubic'"),
-        ({"mean": (0.5,)}, "both have three values, or one"),
-        ({"mean": 0.5, "std": 0.5}, "both have three values, or one"),
+        ({"mean": (0.5,)}, "a number for each channel"),
+        ({"mean": 0.5, "std": 0.5}, "a number for each channel"),
         ({"std": (1, 0, 1)}, "std must be above 0"),
     ],
 )
