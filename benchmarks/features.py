@@ -93,7 +93,7 @@ def functions(tag, scratch):
     import flax_inception as fi
     from flax_inception.training.packing import to_stored
     from flax_inception.training.step import Learner
-    from flax_inception.weights import run
+    from flax_inception.weights import checkpoints, storage
 
     fi.setup()
     model, file = fi.load(tag), scratch / "model.safetensors"
@@ -107,15 +107,15 @@ def functions(tag, scratch):
 
     learner = Learner(model.module, fi.Recipe(), model.preprocessing, examples=1000)
     variables, state = jax.device_get((model.variables, learner.first_state(model.variables, 0)))
-    folder, steps = run.locate(scratch / "run"), iter([1, 2])
+    folder, steps = storage.locate(scratch / "run"), iter([1, 2])
 
     def save():
-        writer = run.CheckpointWriter(folder)
+        writer = checkpoints.CheckpointWriter(folder)
         writer.save(next(steps), variables, to_stored(state), None)
         writer.close()
 
     yield "saving a checkpoint", save
-    yield "restoring one", partial(run.read_checkpoint, folder, 2, "state")
+    yield "restoring one", partial(checkpoints.read_checkpoint, folder, 2, "state")
 
 
 if __name__ == "__main__":

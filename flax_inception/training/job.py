@@ -18,9 +18,9 @@ from ..data.datasets import open_dataset
 from ..errors import UserError
 from ..inference.load import load
 from ..inference.model import Model
-from ..weights import run
+from ..weights.storage import locate, write_whole, writing_to
 from . import hosts
-from .folder import REPORT, claimed, recorded_run, write_whole
+from .folder import REPORT, claimed, recorded_run
 from .loop import Intervals, Loop, evaluation_interval
 from .plan import Plan, default_recipe, fit_to_devices, make_plan, most_cpu_devices
 from .progress import Progress
@@ -76,7 +76,7 @@ def train(
     plan = make_plan(model, dataset, recipe.override(**settings), weights, options)
 
     name = models.describe(plan.module)[0] or type(plan.module).__name__
-    folder = run.locate(_default_folder(name, data) if out is None else out)
+    folder = locate(_default_folder(name, data) if out is None else out)
     plan, devices = _on_devices(plan, folder, devices, chosen_batch)
     every = Intervals(log_every, evaluate_every or evaluation_interval(plan), checkpoint_every)
     progress = Progress(plan.steps, quiet or not hosts.is_first())
@@ -97,7 +97,7 @@ def train(
             page = run_report(
                 name, description, loop.journal.records, scores, plan.dataset.held_out
             )
-            with run.writing_to(folder):
+            with writing_to(folder):
                 write_whole(folder / REPORT, page.encode(errors="replace"))
         hosts.wait_for_all()
 

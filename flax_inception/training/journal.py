@@ -1,6 +1,7 @@
 """A run's metrics, as JSON lines and as TensorBoard events."""
 
 import json
+import re
 import struct
 import time
 from contextlib import suppress
@@ -10,10 +11,12 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..weights.run import is_local, writing_to
-from .folder import EVENTS, METRICS, write_whole
+from ..weights.checkpoints import unused_path
+from ..weights.storage import is_local, names, remove_file, write_whole, writing_to
+from .folder import EVENTS, METRICS
 
 Record = dict[str, float]
+OUR_EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}")  # other writers add their host's name
 # An upload sends the whole log. Waiting for it to grow by a share keeps their sum linear.
 SECONDS_BETWEEN_UPLOADS, GROWTH_BETWEEN_UPLOADS = 30, 1.1
 
@@ -23,24 +26,12 @@ class Journal:
 
     def __init__(self, folder: epath.Path, step: int) -> None:
         self.folder = folder
-        self.records = [record for record in read_metrics(folder) if record["step"] <= step]
-        self._events = folder / EVENTS / f"events.out.tfevents.{time.time_ns()}"
-        # The start event tells a TensorBoard that is already watching to forget them too.
-        start = Event(wall_time=time.time(), step=step + 1, session_log={"status": "START"})
-        version = Event(wall_time=time.time(), file_version="brain.Event:2")
-        self._logs = {
-            folder / METRICS: bytearray().join(map(_line, self.records)),
-            self._events: bytearray().join(
-                map(_frame, [version, *map(_event, self.records), start])
-            ),
-        }
         with writing_to(folder):
-            older = list((folder / EVENTS).glob("events.out.tfevents.*"))
-            self.sync()
-            for file in older:
-                file.unlink()
-        if is_local(folder):
-            self._logs.clear()  # files can grow, so only a bucket needs the copies
+            records, unparsed = _read_metrics(folder)
+            if unparsed:
+                write_whole(unused_path(folder, METRICS), unparsed)
+        self.records = [record for record in records if record["step"] <= step] if step else []
+        self._rewrite()
 
     def add(self, record: Record) -> None:
         self.records.append(record)
@@ -54,6 +45,14 @@ class Journal:
         if time.monotonic() > self._next_time and len(self.records) > self._next_length:
             self.sync()
 
+    def amend(self, record: Record) -> None:
+        """Add `record`, in place of the last one if that has the same step."""
+        if self.records and self.records[-1]["step"] == record["step"]:
+            self.records[-1] = record
+            self._rewrite()
+        else:
+            self.add(record)
+
     def sync(self) -> None:
         """Bring a bucket up to date. Its objects cannot grow, so they are written anew."""
         with writing_to(self.folder):
@@ -62,13 +61,51 @@ class Journal:
         self._next_time = time.monotonic() + SECONDS_BETWEEN_UPLOADS
         self._next_length = GROWTH_BETWEEN_UPLOADS * len(self.records)
 
+    def _rewrite(self) -> None:
+        """Start both logs anew, with `records` and nothing later."""
+        folder, step = self.folder, self.records[-1]["step"] if self.records else -1
+        self._events = folder / EVENTS / f"events.out.tfevents.{time.time_ns():019}"
+        # The start event tells a TensorBoard that is already watching to forget them too.
+        start = Event(wall_time=time.time(), step=step + 1, session_log={"status": "START"})
+        version = Event(wall_time=time.time(), file_version="brain.Event:2")
+        self._logs = {
+            folder / METRICS: bytearray().join(map(_line, self.records)),
+            self._events: bytearray().join(
+                map(_frame, [version, *map(_event, self.records), start])
+            ),
+        }
+        with writing_to(folder):
+            older = names(folder / EVENTS) - {self._events.name}
+            self.sync()
+            for name in filter(OUR_EVENTS.fullmatch, older):
+                remove_file(folder / EVENTS / name)
+        if is_local(folder):
+            self._logs.clear()  # files can grow, so only a bucket needs the copies
+
 
 def read_metrics(folder: epath.Path) -> list[Record]:
-    records = []
-    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else ():
-        with suppress(ValueError):  # a kill or a full disk can cut the last line short
-            records.append(json.loads(line))
-    return records
+    return _read_metrics(folder)[0]
+
+
+def _read_metrics(folder: epath.Path) -> tuple[list[Record], bytes]:
+    """The records, and the lines that are not records."""
+    content = (folder / METRICS).read_bytes() if (folder / METRICS).exists() else b""
+    records, unparsed = [], []
+    for line in content.splitlines(keepends=True):
+        if record := _parse(line):
+            records.append(record)
+        elif line.endswith(b"\n") or not b'{"step": '.startswith(line[:9]):
+            unparsed.append(line)  # it is not just our last line, cut short by a kill
+    return records, b"".join(unparsed)
+
+
+def _parse(line: bytes) -> Record | None:
+    with suppress(ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        record = json.loads(line)
+        _event(record)  # which needs a step, a time, and nothing but numbers
+        if None not in record.values():
+            return record
+    return None
 
 
 def _line(record: Record) -> bytes:

@@ -18,7 +18,7 @@ from etils import epath
 from ..data.batches import Batch, eval_batches, train_batches
 from ..errors import UserError
 from ..reports.text import printable
-from ..weights import run
+from ..weights import checkpoints
 from . import hosts
 from .evaluation import Scores
 from .journal import Journal, Record
@@ -54,7 +54,7 @@ class Loop:
             plan.module, plan.recipe, plan.preprocessing, len(plan.dataset.train)
         )
         self.replicas = Replicas(self.learner, devices)
-        self.step = run.newest_step(folder) or 0
+        self.step = checkpoints.newest_step(folder) or 0
         self.journal = Journal(folder, self.step) if hosts.is_first() else None
         self.unreadable: set[str] = set()
         self._share = {"host": jax.process_index(), "hosts": jax.process_count()}
@@ -63,12 +63,12 @@ class Loop:
         """The final variables, and their scores."""
         if self.step == self.plan.steps:
             self.progress.say("This run has already finished.")
-            variables = run.read_checkpoint(self.folder, self.step, "model")
+            variables = checkpoints.read_checkpoint(self.folder, self.step, "model")
             return variables, self._evaluate(variables)
         state = self.replicas.replicate(self._first_state())
         with (
             hosts.stop_requests() as signals,
-            closing(run.CheckpointWriter(self.folder)) as writer,
+            closing(checkpoints.CheckpointWriter(self.folder)) as writer,
             closing(self._batches(self.step)) as batches,
             self.progress.shown(),
         ):
@@ -79,7 +79,11 @@ class Loop:
         return variables, scores
 
     def _train(
-        self, state: State, batches: Iterator[Batch], writer: run.CheckpointWriter, signals: list
+        self,
+        state: State,
+        batches: Iterator[Batch],
+        writer: checkpoints.CheckpointWriter,
+        signals: list,
     ) -> tuple[Tree, Scores | None, int]:
         """Run to the last step or to a signal, and save there."""
         pace, first_step = 1, self.step
@@ -132,7 +136,7 @@ class Loop:
         return records
 
     def _save(
-        self, state: State, record: Record, writer: run.CheckpointWriter, hurried: bool
+        self, state: State, record: Record, writer: checkpoints.CheckpointWriter, hurried: bool
     ) -> tuple[Tree, Scores | None]:
         state = self.replicas.fetch(state)
         evaluating = self._is_due(self.every.evaluate)
@@ -160,7 +164,7 @@ class Loop:
         return variables, scores
 
     def _write(
-        self, state: State, variables: Tree, record: Record, writer: run.CheckpointWriter
+        self, state: State, variables: Tree, record: Record, writer: checkpoints.CheckpointWriter
     ) -> None:
         self._log([record])
         if self.journal:
@@ -178,7 +182,7 @@ class Loop:
         if not self.step:
             return learner.first_state(first_variables(plan, learner), plan.recipe.seed)
         self.progress.say(f"Resuming from step {self.step}.")
-        saved = run.read_checkpoint(self.folder, self.step, "state")
+        saved = checkpoints.read_checkpoint(self.folder, self.step, "state")
         return from_stored(
             saved, jax.eval_shape(partial(learner.first_state, seed=0), learner.shapes)
         )

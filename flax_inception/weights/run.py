@@ -1,63 +1,52 @@
-"""The run folder: `run.json`, which describes the run, and its Orbax checkpoints.
+"""The run folder: `run.json`, which describes the run, and the model in one of its checkpoints."""
 
-A checkpoint holds `model`, the variables as inference takes them, and `state`, which resumes
-training. Both are host arrays, so they open on any devices.
-"""
-
+import hashlib
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from importlib.util import find_spec
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from etils import epath
 
 from ..data.preprocessing import Preprocessing
+from ..data.provenance import Provenance
 from ..errors import UserError
-from .stored import StoredModel, from_json
+from .checkpoints import CHECKPOINTS, DESCRIPTION, FORMAT, DamagedCheckpoint, read_checkpoint, steps
+from .checksums import checked_json, with_checksum
+from .storage import locate, write_whole
+from .stored import StoredModel
 
-FORMAT = 1
-DESCRIPTION, CHECKPOINTS = "run.json", "checkpoints"
-NEWEST_KEPT = 3
-# How TensorStore's message starts when a file is missing, cut short or overwritten.
-DAMAGE = ("NOT_FOUND", "OUT_OF_RANGE", "DATA_LOSS", "FAILED_PRECONDITION")
+PROVENANCE = "trained_on.json"  # apart from `run.json`, since it has a digest for each image
 
 
 @dataclass(frozen=True)
 class Description:
-    """What `run.json` holds. `settings` is all else that decides the result of training."""
+    """What a run is. `settings` is all else that decides the result of training."""
 
     architecture: str | None
     options: dict[str, Any]
     preprocessing: Preprocessing
     labels: tuple[str, ...]
     settings: dict[str, Any]
+    trained_on: Provenance = field(default_factory=Provenance)
+    format: int = FORMAT
 
-    def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+    def to_json(self) -> dict[str, Any]:
+        """The fields of `run.json`, without its checksums."""
+        fields = {
+            "format": self.format,
+            "architecture": self.architecture,
+            "options": self.options,
+            "preprocessing": asdict(self.preprocessing),
+            "labels": self.labels,
+            "settings": self.settings,
+        }
+        return json.loads(json.dumps(fields))
 
     def with_variables(self, variables: dict[str, Any]) -> StoredModel:
         parts = self.architecture, self.options, variables, self.preprocessing, self.labels
-        return StoredModel(*parts, trained_on=self.settings["data"])
-
-
-def is_local(path: str | os.PathLike[str]) -> bool:
-    return "://" not in os.fspath(path)
-
-
-def locate(path: str | os.PathLike[str]) -> epath.Path:
-    """A local or `gs://` path in the absolute form that Orbax needs."""
-    if is_local(path):
-        return epath.Path(path).expanduser().resolve()
-    if not (os.fspath(path).startswith("gs://") and find_spec("gcsfs")):
-        raise UserError(
-            f"Cannot open {path}. A run folder is local, or starts with gs:// and needs "
-            "pip install 'flax-inception[gcs]'."
-        )
-    return epath.Path(path)
+        return StoredModel(*parts, trained_on=self.trained_on)
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:
@@ -68,128 +57,69 @@ def is_run(path: str | os.PathLike[str]) -> bool:
 def read_run(path: str | os.PathLike[str]) -> StoredModel:
     """The newest model in the folder `RUN`, or the one in `RUN/checkpoints/STEP`."""
     folder, step = _split(path)
-    description = read_description(folder)
-    if step is None:
-        step = newest_step(folder)
-    if step is None:
+    description, saved = read_description(folder), steps(folder)
+    if step is None and not saved:
         raise UserError(f"{folder} has no checkpoint yet. Run its training command again.")
-    return description.with_variables(read_checkpoint(folder, step, "model"))
+    step = saved[0] if step is None else step
+    try:
+        return description.with_variables(read_checkpoint(folder, step, "model"))
+    except DamagedCheckpoint as error:
+        remedy = "The run has no other that opens. Restore it from a copy."
+        for other in (other for other in saved if other != step):
+            with suppress(DamagedCheckpoint):
+                read_checkpoint(folder, other, "model")
+                remedy = f"The newest that opens is {folder / CHECKPOINTS / str(other)}: name that."
+                break
+        raise UserError(f"{error} {remedy}") from error
 
 
-def read_description(folder: epath.Path) -> Description:
+def write_description(folder: epath.Path, description: Description) -> None:
+    """`run.json` comes first, since it is what marks the folder as ours."""
+    provenance = json.dumps(description.trained_on.to_json()).encode()
+    fields = description.to_json() | {"trained_on": hashlib.sha256(provenance).hexdigest()}
+    write_whole(folder / DESCRIPTION, json.dumps(with_checksum(fields), indent=2).encode())
+    write_whole(folder / PROVENANCE, provenance)
+
+
+def read_description(folder: epath.Path, *, provenance: bool = True) -> Description:
+    """Without `provenance`, it reads `run.json` alone, and `trained_on` is empty."""
     file = folder / DESCRIPTION
-    return from_json(Description, file.read_bytes(), str(file), "format", FORMAT)
-
-
-def newest_step(folder: epath.Path) -> int | None:
-    """The step of the newest complete checkpoint."""
-    import orbax.checkpoint as ocp  # slow to import, and `is_run` must be quick
-
-    if not (folder / CHECKPOINTS).exists():
-        return None
-    return max(ocp.utils.checkpoint_steps(folder / CHECKPOINTS), default=None)
-
-
-def read_checkpoint(folder: epath.Path, step: int, item: str) -> dict[str, Any]:
-    """The `model` or the `state` of a checkpoint, as a tree of numpy arrays."""
-    import orbax.checkpoint as ocp
-
-    checkpoint = folder / CHECKPOINTS / str(step)
-    try:
-        list((checkpoint / item).iterdir())  # Orbax would call a forbidden folder missing
-        with ocp.PyTreeCheckpointer() as reader:
-            return reader.restore(checkpoint / item)
-    except Exception as error:  # Orbax may wrap a storage failure in a bare Exception
-        cause = _cause(error)
-        if not _is_damage(cause):
-            raise UserError(f"Cannot read the checkpoint {checkpoint}: {_brief(cause)}.") from error
-        raise UserError(
-            f"The checkpoint {checkpoint} is missing or damaged: {_brief(cause)}. "
-            "Remove its folder to fall back on the one before it."
-        ) from error
-
-
-class CheckpointWriter:
-    """Saves in the background, and keeps the newest few and the best. Every host must take part.
-
-    A checkpoint gets its name only when it is complete, and older ones go only after that.
-    """
-
-    def __init__(self, folder: epath.Path) -> None:
-        import orbax.checkpoint as ocp
-
-        policies = ocp.checkpoint_managers
-        best = policies.BestN(get_metric_fn=_rank, n=1, keep_checkpoints_without_metrics=False)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(
-                [policies.LatestN(NEWEST_KEPT), best]
-            ),
-            best_fn=_rank,
-            cleanup_tmp_directories=True,
+    with checked_json(file.read_bytes(), str(file), "format", FORMAT) as fields:
+        preprocessing = _typed(fields, "preprocessing", dict).items()
+        description = Description(
+            _typed(fields, "architecture", str | None),
+            _typed(fields, "options", dict),
+            Preprocessing(**{k: tuple(v) if isinstance(v, list) else v for k, v in preprocessing}),
+            tuple(_typed(fields, "labels", list)),
+            _typed(fields, "settings", dict),
+            format=fields["format"],
         )
-        self.folder = folder
-        self._manager = ocp.CheckpointManager(folder / CHECKPOINTS, options=options)
-
-    def save(
-        self, step: int, model: Mapping[str, Any], state: Mapping[str, Any], top1: float | None
-    ) -> None:
-        import orbax.checkpoint as ocp
-
-        items = ocp.args.Composite(
-            model=ocp.args.PyTreeSave(model), state=ocp.args.PyTreeSave(state)
-        )
-        with writing_to(self.folder):
-            self._manager.save(step, args=items, metrics={"top1": top1}, force=True)
-
-    def check(self) -> None:
-        """Report a failure of the save that runs in the background, without waiting for it."""
-        with writing_to(self.folder):
-            if not self._manager.is_saving_in_progress():
-                self._manager.wait_until_finished()  # `check_for_errors` would miss it
-
-    def close(self) -> None:
-        with writing_to(self.folder):
-            self._manager.close()
+        if not all(isinstance(label, str) for label in description.labels):
+            raise TypeError("a label is not a string")
+        if description.format == 1:  # no checksum vouches for its fields
+            for name in ("batch_size", "requested_batch"):
+                _typed(description.settings, name, int)
+            trained_on = _typed(description.settings, "data", str | None)
+        else:
+            trained_on = _read_provenance(folder, fields["trained_on"]) if provenance else None
+        return replace(description, trained_on=Provenance.from_json(trained_on))
 
 
-@contextmanager
-def writing_to(folder: epath.Path) -> Iterator[None]:
-    """Turn a failure to write into a message that says what is safe."""
-    try:
-        yield
-    except UserError:
-        raise
-    except (OSError, ValueError) as error:
+def _read_provenance(folder: epath.Path, expected: str) -> dict[str, Any]:
+    file = folder / PROVENANCE
+    content = file.read_bytes() if file.exists() else b""
+    if hashlib.sha256(content).hexdigest() != expected:
         raise UserError(
-            f"Could not write to {folder}: {_brief(_cause(error))}. "
-            "Its complete checkpoints are intact. "
-            "If the disk is full, free some space; the same command then resumes."
-        ) from error
+            f"{file} is missing or damaged: it does not match its checksum in {DESCRIPTION}. "
+            "Restore it from a copy of the run."
+        )
+    return json.loads(content)
 
 
-def _cause(error: BaseException) -> BaseException:
-    """The error at the bottom, and the system's own if there was one."""
-    while error.__cause__:
-        error = error.__cause__
-    # TensorStore raises a long ValueError, with the system's error number somewhere in it.
-    number = re.search(r"os_error_code='(\d+)'", str(error))
-    return OSError(int(number[1]), os.strerror(int(number[1]))) if number else error
-
-
-def _is_damage(cause: BaseException) -> bool:
-    lost = isinstance(cause, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError)
-    return lost or str(cause).startswith(DAMAGE)
-
-
-def _brief(cause: BaseException) -> str:
-    """Its message, without the pages of settings that TensorStore appends."""
-    text = getattr(cause, "strerror", None) or re.split(r" \[[\w ]+='", str(cause))[0]
-    return text.rstrip(".") or type(cause).__name__
-
-
-def _rank(metrics: Mapping[str, float | None]) -> float:
-    """Checkpoints rank by held-out accuracy, and those that were not evaluated come last."""
-    return -1.0 if (top1 := metrics["top1"]) is None else top1
+def _typed(fields: dict[str, Any], name: str, kind: Any) -> Any:
+    if not isinstance(fields[name], kind):
+        raise TypeError(f"{name} cannot be of type {type(fields[name]).__name__}")
+    return fields[name]
 
 
 def _split(path: str | os.PathLike[str]) -> tuple[epath.Path, int | None]:

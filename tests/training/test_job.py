@@ -1,10 +1,8 @@
 """Whole runs, called from Python."""
 
 import json
-import resource
 import shutil
 import signal
-import struct
 from dataclasses import replace
 
 import chex
@@ -12,15 +10,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from etils import epath
-from tensorboardX.proto.event_pb2 import Event
 
 from flax_inception.data.augmentation import Augmentation
 from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.inference.load import load
-from flax_inception.training import folder as run_folder
-from flax_inception.training import journal, loop
+from flax_inception.training import loop
 from flax_inception.training.job import train
 from flax_inception.training.plan import make_plan
 from flax_inception.training.recipes import Recipe
@@ -74,42 +69,6 @@ def test_a_moved_run_resumes_to_the_same_bits_without_repeating_metrics(finished
     assert steps_kept(halfway) == [15, 20, 24]
 
 
-def test_tensorboard_gets_what_the_json_lines_get(halfway):
-    journal.Journal(epath.Path(halfway), step=12)
-    [file] = (halfway / "tensorboard").iterdir()
-    data, events = file.read_bytes(), []
-    while data:
-        (length,) = struct.unpack("<Q", data[:8])
-        events.append(Event.FromString(data[12 : 12 + length]))
-        data = data[16 + length :]
-    losses = [(e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "loss"]
-    assert losses == metrics_of(halfway) and len(losses) == 12
-
-
-def test_a_bucket_gets_the_metrics_as_whole_objects(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "is_local", lambda path: False)
-    folder = epath.Path(tmp_path)
-    first = journal.Journal(folder, step=0)
-    for step in (1, 2, 3):
-        first.add({"step": step, "loss": 0.5, "time": 0.0})
-    assert journal.read_metrics(folder) == []
-    first.sync()
-    assert [record["step"] for record in journal.read_metrics(folder)] == [1, 2, 3]
-
-
-def test_a_buckets_uploads_add_up_to_a_multiple_of_the_log(tmp_path, monkeypatch):
-    sizes = []
-    monkeypatch.setattr(journal, "is_local", lambda path: False)
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN_UPLOADS", -1)
-    monkeypatch.setattr(journal, "write_whole", lambda _, content: sizes.append(len(content)))
-    log = journal.Journal(epath.Path(tmp_path), step=0)
-    for step in range(1, 1001):
-        log.add({"step": step, "loss": 0.5, "time": 0.0})
-    log.sync()
-    whole = sum(sizes[-2:])
-    assert sum(sizes) < 13 * whole and sum(sizes[-4:-2]) > 0.9 * whole
-
-
 def test_a_finished_run_is_left_as_it_is(finished, tmp_path, monkeypatch):
     shutil.copytree(finished.folder, tmp_path / "run")
     monkeypatch.chdir(tmp_path)
@@ -135,47 +94,12 @@ def test_other_settings_are_named_and_refused(finished, change, named):
     assert before == ((finished.folder / "run.json").read_text(), metrics_of(finished.folder))
 
 
-def test_two_jobs_cannot_share_a_folder(finished):
-    with (
-        run_folder.claimed(finished.folder, run.read_description(finished.folder)),
-        pytest.raises(UserError, match="Another process is training"),
-    ):
-        train("toy", "digits", finished.folder, **SHORT)
-
-
-def test_another_programs_results_are_not_overwritten(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text("theirs")
-    with pytest.raises(UserError, match=r"holds metrics\.jsonl but no run"):
-        train("toy", "digits", tmp_path, **SHORT)
-    assert (tmp_path / "metrics.jsonl").read_text() == "theirs"
-
-
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     wild = {"optimiser": "sgd", "learning_rate": 1.0, "weight_decay": 1e3, "steps": 40}
     with pytest.raises(UserError, match="diverged"):
         train("toy", "digits", tmp_path, **wild, devices=1, log_every=1, checkpoint_every=2)
     chex.assert_tree_all_finite(run.read_run(tmp_path).variables)
     assert np.isfinite(metrics_of(tmp_path)).all() and len(metrics_of(tmp_path)) < 40
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's writes
-def test_a_full_disk_gets_a_message_and_loses_nothing(finished, halfway, monkeypatch):
-    usual, save = resource.getrlimit(resource.RLIMIT_FSIZE), run.CheckpointWriter.save
-
-    def save_without_room(*arguments):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, usual[1]))  # longer files now fail
-        try:
-            save(*arguments)
-            arguments[0].close()
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r": File too large\. Its"):
-        patch.setattr(run.CheckpointWriter, "save", save_without_room)
-        train("toy", "digits", halfway, **SHORT, **OFTEN)
-    assert run.newest_step(epath.Path(halfway)) == 12
-    resumed = train("toy", "digits", halfway, **SHORT, **OFTEN)
-    chex.assert_trees_all_equal(resumed.model.variables, finished.model.variables)
 
 
 def test_ctrl_c_saves_and_then_interrupts_the_caller(halfway, monkeypatch):

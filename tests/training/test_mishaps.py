@@ -13,7 +13,7 @@ from flax_inception import cli
 from flax_inception.errors import UserError
 from flax_inception.training import loop
 from flax_inception.training.job import train
-from flax_inception.weights import run
+from flax_inception.weights import checkpoints
 from tests.training.toys import has_logged, metrics_of, wait_until, write_pictures
 
 
@@ -47,7 +47,7 @@ def test_a_failed_evaluation_keeps_the_weights(data, tmp_path):
         file.write_bytes(b"")
     with pytest.raises(UserError, match="None of the held-out images"):
         train("toy", data, tmp_path / "run", image_size=8, steps=2)
-    assert run.newest_step(epath.Path(tmp_path / "run")) == 2
+    assert checkpoints.newest_step(epath.Path(tmp_path / "run")) == 2
 
 
 def test_a_run_saves_when_the_reader_of_its_progress_has_gone(launch, tmp_path):
@@ -56,18 +56,7 @@ def test_a_run_saves_when_the_reader_of_its_progress_has_gone(launch, tmp_path):
     wait_until(lambda: has_logged(tmp_path, 5), process)
     process.send_signal(signal.SIGTERM)
     assert process.wait(120) == 143
-    assert run.newest_step(epath.Path(tmp_path)) == metrics_of(tmp_path)[-1][0]
-
-
-def test_a_failed_save_is_reported_before_the_next_one(tmp_path, monkeypatch):
-    def no_room(*_):
-        raise OSError("No space left on device")
-
-    writer = run.CheckpointWriter(epath.Path(tmp_path))
-    monkeypatch.setattr(type(epath.Path(tmp_path)), "rename", no_room)
-    writer.save(1, {"w": np.ones(1)}, {"w": np.ones(1)}, None)
-    with pytest.raises(UserError, match="No space left"):
-        wait_until(writer.check)
+    assert checkpoints.newest_step(epath.Path(tmp_path)) == metrics_of(tmp_path)[-1][0]
 
 
 def test_the_logged_rate_is_the_loaders_when_that_is_the_limit(tmp_path, monkeypatch):

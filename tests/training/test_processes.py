@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from flax_inception.training.job import train
-from flax_inception.weights import run
+from flax_inception.weights import checkpoints, storage
 from tests.training.toys import has_logged, metrics_of, wait_until
 
 SETTINGS = {"model": "toy", "batch_size": 16, "optimiser": "sgd", "averaging": 0.9, "log_every": 1}
@@ -34,7 +34,7 @@ def launch_pod(launch):
 def test_a_run_survives_signals_and_a_kill_in_mid_save_bit_for_bit(tmp_path, launch):
     settings = {"steps": 400, "devices": 2}
     whole = train(**SETTINGS, **settings, out=tmp_path / "whole")
-    out, saved = run.locate(tmp_path / "stopped"), 0
+    out, saved = storage.locate(tmp_path / "stopped"), 0
 
     for number in (signal.SIGTERM, signal.SIGINT):
         process = launch(*flags(**settings, out=out))
@@ -42,8 +42,8 @@ def test_a_run_survives_signals_and_a_kill_in_mid_save_bit_for_bit(tmp_path, lau
         process.send_signal(number)
         _, errors = process.communicate(timeout=300)
         assert process.returncode == 128 + number and "Traceback" not in errors
-        assert saved < run.newest_step(out) == metrics_of(out)[-1][0] < 400
-        saved = run.newest_step(out)
+        assert saved < checkpoints.newest_step(out) == metrics_of(out)[-1][0] < 400
+        saved = checkpoints.newest_step(out)
         assert f"saved at step {saved}" in errors
 
     process = launch(*flags(**settings, out=out, checkpoint_every=3))
@@ -71,7 +71,7 @@ def test_two_hosts_equal_one_stop_together_and_resume_on_one_device(
         metrics_of(tmp_path / "pod")[-1][0],
         metrics_of(tmp_path / "pod", "held_out_count"),
     )
-    assert 5 < stopped_at == run.newest_step(run.locate(tmp_path / "pod")) < 300
+    assert 5 < stopped_at == checkpoints.newest_step(storage.locate(tmp_path / "pod")) < 300
     assert evaluations[0] == (5, 359)
 
     rarely = {"evaluate_every": 300, "devices": 1}
