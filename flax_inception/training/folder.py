@@ -22,7 +22,7 @@ OTHER_DATA = {  # what it means in each format when the data's fingerprint diffe
 
 def recorded_run(folder: epath.Path) -> run.Description | None:
     """The run in `folder`, if it got as far as a checkpoint and so has work to protect."""
-    if not (folder / DESCRIPTION).exists():
+    if not storage.exists(folder / DESCRIPTION):
         return None
     if checkpoints.steps(folder):
         return run.read_description(folder)
@@ -47,7 +47,7 @@ def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
                     if recorded_run(folder) is None:
                         run.write_description(folder, description)
         with _together(folder):
-            if not (folder / DESCRIPTION).exists():
+            if not storage.exists(folder / DESCRIPTION):
                 raise UserError(
                     f"This host cannot see {folder}. Use a folder that all hosts share."
                 )
@@ -66,7 +66,7 @@ def resume_point(folder: epath.Path, warn: Callable[[str], None]) -> Checkpoint 
     high, low = hosts.largest(*divmod(chosen.step + 1 if chosen else 0, 2**16))  # as float32
     step = int(high) * 2**16 + int(low) - 1
     with _together(folder):
-        return chosen or (checkpoints.read_whole(folder, step) if step >= 0 else None)
+        return chosen or (checkpoints.read_step(folder, step) if step >= 0 else None)
 
 
 @contextmanager
@@ -82,11 +82,11 @@ def _together(folder: epath.Path) -> Iterator[None]:
 
 
 def _refuse_foreign_files(folder: epath.Path) -> None:
-    if folder.exists() and not folder.is_dir():
+    if storage.is_local(folder) and folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for --out.")
-    if not (folder / DESCRIPTION).exists():
+    if not storage.exists(folder / DESCRIPTION):
         for name in (CHECKPOINTS, run.PROVENANCE, METRICS, EVENTS, REPORT):
-            if (folder / name).exists():
+            if storage.exists(folder / name):
                 raise UserError(f"{folder} holds {name} but no run. Choose another --out.")
 
 

@@ -11,8 +11,16 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..weights.checkpoints import unused_path
-from ..weights.storage import is_local, names, remove_file, write_whole, writing_to
+from ..weights.checkpoints import DAMAGED
+from ..weights.storage import (
+    is_local,
+    names,
+    read_whole,
+    remove_file,
+    unused,
+    write_whole,
+    writing_to,
+)
 from .folder import EVENTS, METRICS
 
 Record = dict[str, float]
@@ -29,7 +37,7 @@ class Journal:
         with writing_to(folder):
             records, unparsed = _read_metrics(folder)
             if unparsed:
-                write_whole(unused_path(folder, METRICS), unparsed)
+                write_whole(unused(folder / DAMAGED / METRICS), unparsed)
         self.records = [record for record in records if record["step"] <= step] if step else []
         self._rewrite()
 
@@ -89,7 +97,7 @@ def read_metrics(folder: epath.Path) -> list[Record]:
 
 def _read_metrics(folder: epath.Path) -> tuple[list[Record], bytes]:
     """The records, and the lines that are not records."""
-    content = (folder / METRICS).read_bytes() if (folder / METRICS).exists() else b""
+    content = read_whole(folder / METRICS) or b""
     records, unparsed = [], []
     for line in content.splitlines(keepends=True):
         if record := _parse(line):

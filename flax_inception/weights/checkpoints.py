@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ FORMAT = 2
 DESCRIPTION, CHECKPOINTS, DAMAGED = "run.json", "checkpoints", "damaged"
 ITEMS, CHECKSUMS = ("model", "state"), "checksums.json"
 CONTENTS = {*ITEMS, CHECKSUMS, COMMITTED, "metrics", "_CHECKPOINT_METADATA", ".DS_Store"}
-NEW = ".new"  # a checkpoint's suffix until the one that it replaces has gone
+NEW = ".replacement"  # a checkpoint's suffix until the one that it replaces has gone
 NEWEST_KEPT = 3
 
 Tree = dict[str, Any]
@@ -36,7 +35,7 @@ class Checkpoint(NamedTuple):
     step: int
     model: Tree
     state: Tree
-    top1: float | None  # None if it was not evaluated
+    top1: float | None = None  # None if it was not evaluated
 
 
 class DamagedCheckpoint(UserError):
@@ -60,7 +59,7 @@ def read_checkpoint(folder: epath.Path, step: int, item: str) -> Tree:
     return _read(folder, step, (item,))[item]
 
 
-def read_whole(folder: epath.Path, step: int) -> Checkpoint:
+def read_step(folder: epath.Path, step: int) -> Checkpoint:
     return Checkpoint(step, **_read(folder, step, ITEMS))
 
 
@@ -69,7 +68,7 @@ def recover(folder: epath.Path, warn: Callable[[str], None]) -> Checkpoint | Non
     damaged: dict[int, DamagedCheckpoint] = {}
     for step in steps(folder):
         try:
-            checkpoint = read_whole(folder, step)
+            checkpoint = read_step(folder, step)
         except DamagedCheckpoint as error:
             damaged[step] = error
             continue
@@ -85,15 +84,8 @@ def recover(folder: epath.Path, warn: Callable[[str], None]) -> Checkpoint | Non
     return None
 
 
-def unused_path(folder: epath.Path, name: str) -> epath.Path:
-    """A place for something damaged, where it is kept and in nobody's way."""
-    taken = storage.names(folder / DAMAGED) | storage.unfinished(folder / DAMAGED)
-    candidates = (f"{name}-{n}" if n > 1 else name for n in count(1))
-    return folder / DAMAGED / next(name for name in candidates if name not in taken)
-
-
 def _set_aside(folder: epath.Path, step: int) -> epath.Path:
-    target = unused_path(folder, str(step))
+    target = storage.unused(folder / DAMAGED / str(step))
     storage.move_folder(_path(folder, step), target)
     return target
 
@@ -106,14 +98,14 @@ def _path(folder: epath.Path, step: int) -> epath.Path:
 
 def _run_of(folder: epath.Path) -> tuple[int, str | None]:
     """The format of the run, and the checksum by which its checkpoints name it."""
-    if not (file := folder / DESCRIPTION).exists():
+    if (text := storage.read_whole(folder / DESCRIPTION)) is None:
         return FORMAT, None
-    with checked_json(file.read_bytes(), str(file), "format", FORMAT) as fields:
+    with checked_json(text, str(folder / DESCRIPTION), "format", FORMAT) as fields:
         return fields["format"], with_checksum(fields)["checksum"]
 
 
 def _read(folder: epath.Path, step: int, items: tuple[str, ...]) -> dict[str, Any]:
-    """The items, and `top1`."""
+    """The items, and `top1` unless format 1 has lost it."""
     (version, run), path = _run_of(folder), _path(folder, step)
     fetched = False  # a bucket's failures say nothing about its files
     try:
@@ -121,7 +113,7 @@ def _read(folder: epath.Path, step: int, items: tuple[str, ...]) -> dict[str, An
             fetched = True
             trees = {item: read_tree(local / item) for item in items}
             if version == 1 and not (local / CHECKSUMS).exists():
-                return trees | {"top1": _format_1_top1(local)}
+                return trees | _format_1_score(local)
             return trees | {"top1": _checked_top1(local, run, step, trees)}
     except Exception as error:  # Orbax may wrap any failure in a bare Exception
         cause = error if isinstance(error, UserError) else storage.root_cause(error)
@@ -146,10 +138,11 @@ def _checked_top1(path: Path, run: str | None, step: int, trees: dict[str, Tree]
         return recorded["top1"]
 
 
-def _format_1_top1(path: Path) -> float | None:
+def _format_1_score(path: Path) -> dict[str, float | None]:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return float(json.loads((path / "metrics" / "metrics").read_bytes())["top1"])
-    return None
+        top1 = json.loads((path / "metrics" / "metrics").read_bytes())["top1"]
+        return {"top1": None if top1 is None else float(top1)}
+    return {}
 
 
 class CheckpointWriter:
@@ -199,16 +192,19 @@ class CheckpointWriter:
         parent = self.folder / CHECKPOINTS
         for name in storage.unfinished(parent):
             storage.remove_folder(parent / name)
-        for step in steps(self.folder):
-            if _path(self.folder, step).name.endswith(NEW):
+        names = storage.names(parent)
+        for step in (step for step in steps(self.folder) if f"{step}{NEW}" in names):
+            if str(step) in names:
+                _remove_if_ours(parent / f"{step}{NEW}")
+            else:
                 storage.move_folder(parent / f"{step}{NEW}", parent / str(step))
 
     def _sound_scores(self, earlier: list[int]) -> dict[int, float | None]:
         """The accuracy of each checkpoint that is known to be sound and this run's."""
         scores = {}
         for step in earlier:
-            with suppress(UserError):
-                scores[step] = read_whole(self.folder, step).top1
+            with suppress(UserError, KeyError):  # one that has lost its score may be the best
+                scores[step] = _read(self.folder, step, ITEMS)["top1"]
         return scores
 
     def _save(self, checkpoint: Checkpoint) -> None:

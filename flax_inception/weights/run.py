@@ -14,7 +14,7 @@ from ..data.provenance import Provenance
 from ..errors import UserError
 from .checkpoints import CHECKPOINTS, DESCRIPTION, FORMAT, DamagedCheckpoint, read_checkpoint, steps
 from .checksums import checked_json, with_checksum
-from .storage import locate, write_whole
+from .storage import exists, locate, read_whole, write_whole
 from .stored import StoredModel
 
 PROVENANCE = "trained_on.json"  # apart from `run.json`, since it has a digest for each image
@@ -51,7 +51,7 @@ class Description:
 
 def is_run(path: str | os.PathLike[str]) -> bool:
     """Whether `path` is a run folder, or one checkpoint inside one."""
-    return (_split(path)[0] / DESCRIPTION).exists()
+    return exists(_split(path)[0] / DESCRIPTION)
 
 
 def read_run(path: str | os.PathLike[str]) -> StoredModel:
@@ -84,7 +84,7 @@ def write_description(folder: epath.Path, description: Description) -> None:
 def read_description(folder: epath.Path, *, provenance: bool = True) -> Description:
     """Without `provenance`, it reads `run.json` alone, and `trained_on` is empty."""
     file = folder / DESCRIPTION
-    with checked_json(file.read_bytes(), str(file), "format", FORMAT) as fields:
+    with checked_json(read_whole(file) or b"", str(file), "format", FORMAT) as fields:
         preprocessing = _typed(fields, "preprocessing", dict).items()
         description = Description(
             _typed(fields, "architecture", str | None),
@@ -107,7 +107,7 @@ def read_description(folder: epath.Path, *, provenance: bool = True) -> Descript
 
 def _read_provenance(folder: epath.Path, expected: str) -> dict[str, Any]:
     file = folder / PROVENANCE
-    content = file.read_bytes() if file.exists() else b""
+    content = read_whole(file) or b""
     if hashlib.sha256(content).hexdigest() != expected:
         raise UserError(
             f"{file} is missing or damaged: it does not match its checksum in {DESCRIPTION}. "

@@ -1,7 +1,7 @@
 """Files and folders, on a disk or in a bucket. A folder appears and goes all at once.
 
 A disk does that by renaming a draft. A bucket cannot rename, so there a folder holds a marker for
-as long as it is being written or deleted. TensorStore lists, copies and deletes its objects: it
+as long as it is being written or deleted. TensorStore is its only client here: it
 caches no listings, takes no name for a pattern, and needs no permission on the bucket itself.
 """
 
@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -51,26 +52,39 @@ def objects(folder: epath.Path) -> Any:
     return ts.KvStore.open({"driver": "gcs", "bucket": bucket, "path": prefix}).result()
 
 
+def exists(path: epath.Path) -> bool:
+    if is_local(path):
+        return path.exists()
+    if read_whole(path) is None:
+        return bool(_keys(path))
+    if path.name not in _keys(path.parent):  # TensorStore takes a refused listing for an empty one
+        raise UserError(f"Cannot list {path.parent}. That needs storage.objects.list.")
+    return True
+
+
 def names(folder: epath.Path) -> set[str]:
     """What `folder` holds, without unfinished folders. A missing folder holds nothing."""
-    if is_local(folder):
-        found = {path.name for path in Path(folder).iterdir()} if folder.is_dir() else set()
-    else:
-        found = {key.partition("/")[0] for key in _keys(folder)}
-    return found - unfinished(folder)
+    return {name for name, finished in _listing(folder).items() if finished}
 
 
 def unfinished(folder: epath.Path) -> set[str]:
     """The folders in `folder` that were being written or deleted when their process ended."""
-    if not is_local(folder):
-        parts = (key.partition("/") for key in _keys(folder))
-        return {name for name, _, rest in parts if rest == UNFINISHED}
-    return {  # a copy of a bucket has its markers too
-        path.name
-        for path in (Path(folder).iterdir() if folder.is_dir() else ())
-        if re.fullmatch(rf"\d+(\.\w+)?{DRAFT}(-\d+)?", path.name)
-        or os.path.lexists(path / UNFINISHED)
-    }
+    return {name for name, finished in _listing(folder).items() if not finished}
+
+
+def unused(path: epath.Path) -> epath.Path:
+    """`path`, with a number after it if it is taken."""
+    candidates = (path.parent / f"{path.name}-{n}" if n > 1 else path for n in count(1))
+    return next(candidate for candidate in candidates if not exists(candidate))
+
+
+def read_whole(path: epath.Path) -> bytes | None:
+    """A file's content, or None if there is no such file."""
+    with _reading(path):
+        if is_local(path):
+            return path.read_bytes() if path.exists() else None
+        found = objects(path.parent).read(path.name).result()
+        return found.value if found.state == "value" else None
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:
@@ -96,7 +110,8 @@ def reading_folder(folder: epath.Path, only: tuple[str, ...]) -> Iterator[Path]:
         yield Path(folder)
         return
     with TemporaryDirectory() as copy:
-        for key, content in _contents(folder, only):
+        keys = [key for key in _keys(folder) if key.startswith(only)]
+        for key, content in _contents(folder, keys):
             Path(copy, key).parent.mkdir(parents=True, exist_ok=True)
             Path(copy, key).write_bytes(content)
         yield Path(copy)
@@ -123,11 +138,8 @@ def creating_folder(folder: epath.Path) -> Iterator[Path]:
 def remove_folder(folder: epath.Path) -> None:
     if is_local(folder):
         shutil.rmtree(folder if DRAFT in folder.name else Path(folder).rename(f"{folder}{DRAFT}"))
-        return
-    if UNFINISHED not in (keys := _keys(folder)):
-        _put(folder / UNFINISHED, b"")
-    for key in [*(key for key in keys if key != UNFINISHED), UNFINISHED]:
-        _put(folder / key, None)
+    else:
+        _delete(folder, _keys(folder))
 
 
 def move_folder(source: epath.Path, target: epath.Path) -> None:
@@ -135,8 +147,9 @@ def move_folder(source: epath.Path, target: epath.Path) -> None:
         target.parent.mkdir(exist_ok=True)
         shutil.move(source, target)
     else:
-        _upload(target, _contents(source))
-        remove_folder(source)
+        keys = _keys(source)
+        _upload(target, _contents(source, keys))
+        _delete(source, keys)
 
 
 @contextmanager
@@ -170,15 +183,38 @@ def brief(cause: BaseException) -> str:
     return text.rstrip(".") or type(cause).__name__
 
 
+@contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {brief(root_cause(error))}.") from error
+
+
+def _listing(folder: epath.Path) -> dict[str, bool]:
+    """Whether each entry is finished. Drafts and markers are copied between disks and buckets."""
+    if is_local(folder):
+        with _reading(folder):
+            paths = list(Path(folder).iterdir()) if folder.is_dir() else []
+        marked = {path.name: os.path.lexists(path / UNFINISHED) for path in paths}
+    else:
+        keys = set(_keys(folder))
+        entries = {key.partition("/")[0] for key in keys}
+        marked = {name: f"{name}/{UNFINISHED}" in keys for name in entries}
+    draft = re.compile(rf"\d+(\.replacement)?{DRAFT}(-\d+)?")
+    return {name: not (marked[name] or draft.fullmatch(name)) for name in marked}
+
+
 def _keys(folder: epath.Path) -> list[str]:
     """The files under a bucket's folder. Some tools add an empty object for each subfolder."""
-    keys = map(bytes.decode, objects(folder).list().result())
+    with _reading(folder):
+        keys = map(bytes.decode, objects(folder).list().result())
     return [key for key in keys if not {"", ".", ".."} & set(key.split("/"))]
 
 
-def _contents(folder: epath.Path, only: tuple[str, ...] = ("",)) -> Iterator[tuple[str, bytes]]:
+def _contents(folder: epath.Path, keys: list[str]) -> Iterator[tuple[str, bytes]]:
     store = objects(folder)
-    return ((key, store.read(key).result().value) for key in _keys(folder) if key.startswith(only))
+    return ((key, store.read(key).result().value) for key in keys)
 
 
 def _upload(folder: epath.Path, files: Iterator[tuple[str, bytes]]) -> None:
@@ -186,6 +222,12 @@ def _upload(folder: epath.Path, files: Iterator[tuple[str, bytes]]) -> None:
     for key, content in files:
         _put(folder / key, content)
     _put(folder / UNFINISHED, None)
+
+
+def _delete(folder: epath.Path, keys: list[str]) -> None:
+    _put(folder / UNFINISHED, b"")
+    for key in [*(key for key in keys if key != UNFINISHED), UNFINISHED]:
+        _put(folder / key, None)
 
 
 def _put(path: epath.Path, content: bytes | None) -> None:
