@@ -1,4 +1,4 @@
-"""What `predict`, `evaluate` and `embed` share: their options, and their progress."""
+"""What the commands that open a model share: their options, and their progress."""
 
 import sys
 import time
@@ -13,6 +13,7 @@ from ..errors import UserError
 
 if TYPE_CHECKING:
     from ..inference.classifier import Classifier
+    from ..inference.model import Model
 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A pretrained tag, a run folder or a weights file.")
@@ -36,6 +37,35 @@ Others = Annotated[
     Option("--ensemble", metavar="MODEL", help="Average with this model too; may be repeated."),
 ]
 
+PORT = "What the weights expect, where their file does not say or to override it"
+ImageSize = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="The side of the network's input.", rich_help_panel=PORT),
+]
+Mean = Annotated[
+    str | None,
+    Option(metavar="R,G,B", help="Subtracted from pixels in [0, 1].", rich_help_panel=PORT),
+]
+Std = Annotated[
+    str | None, Option(metavar="R,G,B", help="What they are then divided by.", rich_help_panel=PORT)
+]
+Labels = Annotated[
+    str | None,
+    Option(
+        metavar="FILE_OR_FOLDER",
+        help="The classes in the head's order: a text or JSON file, or a folder of class folders.",
+        rich_help_panel=PORT,
+    ),
+]
+White = Annotated[
+    float | None,
+    Option(
+        metavar="VALUE",
+        help="What white is in images deeper than 8 bits, such as 4095.",
+        rich_help_panel=PORT,
+    ),
+]
+
 LOG_EVERY = 30  # seconds between lines of progress, where there is no terminal for a bar
 
 
@@ -45,11 +75,55 @@ def check_output(path: Path | None, *suffixes: str) -> None:
         raise UserError(f"Cannot write {path}: end its name with {' or '.join(suffixes)}.")
 
 
-def load_together(name: str, others: list[str] | None) -> "Classifier":
-    from ..inference.ensemble import Ensemble
+def open_model(
+    name: str,
+    image_size: int | None = None,
+    mean: str | None = None,
+    std: str | None = None,
+    labels: str | None = None,
+    white: float | None = None,
+) -> "Model":
     from ..inference.load import load
 
-    return Ensemble(map(load, [name, *others])) if others else load(name)
+    flags = {
+        "size": image_size,
+        "mean": _numbers("--mean", mean),
+        "std": _numbers("--std", std),
+        "white": white,
+    }
+    stated = {field: value for field, value in flags.items() if value is not None}
+    return load(name, labels=labels, preprocessing=stated)
+
+
+def load_together(
+    name: str,
+    others: list[str] | None,
+    image_size: int | None = None,
+    mean: str | None = None,
+    std: str | None = None,
+    labels: str | None = None,
+    white: float | None = None,
+) -> "Classifier":
+    """One model or an ensemble. The flags apply to every member."""
+    from ..inference.ensemble import Ensemble
+
+    models = [open_model(n, image_size, mean, std, labels, white) for n in [name, *(others or [])]]
+    return Ensemble(models) if others else models[0]
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        values = [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise UserError(f"{flag} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
+    if any(value > 1 for value in values):
+        scaled = ",".join(f"{value / 255:.4g}" for value in values)
+        raise UserError(
+            f"{flag} applies to pixels in [0, 1]. If {text} is for 0 to 255, give {flag} {scaled}."
+        )
+    return values
 
 
 @contextmanager

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from .bulk import ModelName
+from . import bulk
 
 
 def compare(
-    model: ModelName,
+    model: bulk.ModelName,
     images: Annotated[
         list[str] | None,
         Argument(metavar="[IMAGE_OR_FOLDER...]", help="The input. [default: seeded noise]"),
@@ -20,6 +20,11 @@ def compare(
         float | None,
         Option(help="The largest relative error that agrees. [default: 1e-4; 1e-9 in float64]"),
     ] = None,
+    image_size: bulk.ImageSize = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
 ) -> None:
     """Run a model here and in PyTorch, layer by layer. The exit status is 1 if they differ."""
     from .. import runtime
@@ -27,10 +32,10 @@ def compare(
     runtime.setup()
 
     from ..inference import compare as comparing
-    from ..inference.load import load
 
+    loaded = bulk.open_model(model, image_size, mean, std, labels, white)
     comparison = comparing.compare(
-        load(model), images=images or None, precision=precision, tolerance=tolerance
+        loaded, images=images or None, precision=precision, tolerance=tolerance
     )
     print(comparison)
     if not comparison.agrees:

@@ -14,6 +14,11 @@ def embed(
     out: Annotated[Path, Option(metavar="FILE", help="The .npz or .csv file to write.")],
     precision: bulk.Precision = "float32",
     calibration: bulk.Calibration = None,
+    image_size: bulk.ImageSize = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
 ) -> None:
     """Write each image's path, and the features that the model's last layer reads."""
     bulk.check_output(out, ".npz", ".csv")
@@ -23,10 +28,10 @@ def embed(
     runtime.setup()
 
     from ..inference.inputs import as_source
-    from ..inference.load import load
     from ..reports.features import write_features
 
-    source, loaded = as_source(images), load(model)
+    source = as_source(images)
+    loaded = bulk.open_model(model, image_size, mean, std, labels, white)
     with bulk.watching("Embedding") as watch:
         rows = (
             (source.name(index), features)

@@ -6,16 +6,21 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ..errors import UserError
-from .bulk import ModelName
+from . import bulk
 
 
 def export(
-    model: ModelName,
+    model: bulk.ModelName,
     format: Annotated[
         Literal["safetensors", "stablehlo", "onnx"],
         Option(help="PyTorch's state dict, a serialised jax.export, or an ONNX graph."),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
+    image_size: bulk.ImageSize = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
 ) -> None:
     """Write a model as a file that other software runs."""
     source, target = Path(model).expanduser(), out.expanduser()
@@ -27,7 +32,7 @@ def export(
     runtime.setup()
 
     from ..inference.export import export
-    from ..inference.load import load
 
-    for path in export(load(model), out, format):
+    loaded = bulk.open_model(model, image_size, mean, std, labels, white)
+    for path in export(loaded, out, format):
         print(path)

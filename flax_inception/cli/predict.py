@@ -26,6 +26,11 @@ def predict(
         Path | None,
         Option(metavar="FILE", help="Also draw where the network looked, as .png, .svg or .pdf."),
     ] = None,
+    image_size: bulk.ImageSize = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
 ) -> None:
     """Name what is in each image."""
     bulk.check_output(csv, ".csv")
@@ -41,7 +46,7 @@ def predict(
     from ..reports.text import csv_rows, printable
 
     source = as_source(images)
-    classifier = bulk.load_together(model, others)
+    classifier = bulk.load_together(model, others, image_size, mean, std, labels, white)
     if explain:
         check_drawable(explain, len(source))
         explained = explainable(classifier)

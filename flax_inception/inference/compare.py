@@ -16,6 +16,7 @@ from ..ops import compiling_for
 from ..weights.layout import torch_name
 from ..weights.pytorch import require, to_numpy
 from ..weights.twins import evaluation_copy, to_twin
+from ..weights.unstated import Unstated
 from .inputs import Images, as_source
 from .model import Model, check_model
 from .preprocessed import check_batch
@@ -45,6 +46,7 @@ class Comparison:
     layers: tuple[LayerError, ...]
     precision: str
     tolerance: float
+    preprocessing_stated: bool = True
 
     @property
     def first_divergence(self) -> LayerError | None:
@@ -66,6 +68,10 @@ class Comparison:
             errors = f"{row.absolute:8.1e}  {row.relative:8.1e}"
             lines.append(f"{row.name:{width}}  {shape:>12}  {errors}  {remark}".rstrip())
         lines.append(f"\nBoth frameworks were asked for full {self.precision} precision.")
+        lines.append(
+            "Both got the same input, so this checks the network and not its preprocessing"
+            + ("." if self.preprocessing_stated else ", which these weights do not state.")
+        )
         if (first := self.first_divergence) is None:
             worst = max(row.relative for row in self.layers)
             verdict = (
@@ -123,9 +129,9 @@ def compare(
                     expected = theirs.get(f"{key}_bn", theirs[key])  # BN-Inception's are flat
                     row = _measure(name, np.asarray(output), expected, failure)
                     worst[name] = _worse(worst.get(name, row), row)
-    return Comparison(
-        tuple(worst.values()), precision, TOLERANCES[precision] if tolerance is None else tolerance
-    )
+    tolerance = TOLERANCES[precision] if tolerance is None else tolerance
+    stated = not isinstance(model.preprocessing, Unstated)
+    return Comparison(tuple(worst.values()), precision, tolerance, stated)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -141,6 +147,10 @@ def _batches(model: Model, images: Images | None) -> Iterator[np.ndarray]:
     if images is None:
         shape = (BATCH, *model.preprocessing.shape)
         images = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        if isinstance(model.preprocessing, Unstated):
+            images = images / np.float32(127.5) - 1
+        elif shape[-1] not in (1, 3):  # no picture has these channels
+            images = model.preprocessing.normalise(images)
     prepared = isinstance(images, np.ndarray | jax.Array) and images.dtype.kind == "f"
     source: Any = check_batch(images, model.preprocessing) if prepared else as_source(images)
     if len(source) == 0:

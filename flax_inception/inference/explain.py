@@ -40,5 +40,8 @@ def activation_maps(model: Model, images: Images, classes: Sequence[int]) -> np.
     batches = explainable(model).stream("feature_map", source, watch=bulk.refuse)
     features = np.concatenate([outputs.values[:, 0] for outputs in batches])
     head = model.variables["params"][model.module.classifier]
-    kernel, bias = (np.asarray(head[name])[..., list(classes)] for name in ("kernel", "bias"))
+    kernel, bias = np.asarray(head["kernel"]), np.asarray(head["bias"])
+    if len(bias) == 1:  # the evidence for no is that against yes
+        kernel, bias = np.c_[-kernel, kernel], np.r_[-bias, bias]
+    kernel, bias = kernel[:, list(classes)], bias[list(classes)]
     return np.einsum("nhwc,cn->nhw", features, kernel) + bias[:, None, None]

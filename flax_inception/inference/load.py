@@ -1,8 +1,8 @@
-"""Opening a model from any of its stored forms, and moving it to and from PyTorch."""
+"""Opening a model from wherever it is stored, and moving it to and from PyTorch."""
 
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,52 +12,72 @@ import flax.linen as nn
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..weights.file import read_file
-from ..weights.pretrained import TAGS, read_tag
-from ..weights.pytorch import state_dict_in
+from ..weights.labels import Labels, as_labels
+from ..weights.port import from_checkpoint, from_tag
+from ..weights.pretrained import TAGS
 from ..weights.run import DESCRIPTION, is_run, read_run
-from ..weights.state_dict import from_state_dict
 from ..weights.stored import StoredModel
-from ..weights.twins import from_module, to_twin
+from ..weights.twins import check_computes_as_twin, from_module, to_twin
+from ..weights.unstated import restated
 from .model import Model, check_model
 
+Stated = Preprocessing | Mapping[str, Any] | None
 
-def load(source: str | os.PathLike[str], module: nn.Module | None = None) -> Model:
+
+def load(
+    source: str | os.PathLike[str],
+    module: nn.Module | None = None,
+    *,
+    labels: Labels | None = None,
+    preprocessing: Stated = None,
+) -> Model:
     """Open a pretrained tag, a run folder or a weights file.
 
     `module` is needed only for a model that was trained with a Flax module of your own.
+    `labels` and `preprocessing` state what the source does not, or override what it does:
+
+    - `labels` is a list in the head's order, a `class_to_idx` mapping, a text or JSON file, or the
+      folder of classes that torchvision's `ImageFolder` read.
+    - `preprocessing` is a whole `Preprocessing`, or a dict of only the fields to change, such as
+      `{"size": 128, "mean": 0.5, "std": 0.5}`. The crop and filter then stay the model's.
     """
-    return Model.from_stored(_read(source), module)
+    return Model.from_stored(_told(_read(source), labels, preprocessing), module)
 
 
 def from_torch(
     source: Any,
     *,
-    labels: Sequence[str] | None = None,
-    preprocessing: Preprocessing | None = None,
+    labels: Labels | None = None,
+    preprocessing: Stated = None,
     transform_input: bool = False,
 ) -> Model:
     """Convert a PyTorch module, state dict or checkpoint. `.module` takes its numbers, as NHWC.
 
-    Without `labels` and `preprocessing`, the model gets those of its architecture's released
-    weights. A module knows its own `transform_input`; a state dict has to be told.
+    `labels` and `preprocessing` are as in `load`. A module knows its own `transform_input`; a
+    state dict has to be told.
     """
-    if hasattr(source, "state_dict"):
-        stored = from_module(source, preprocessing)
-        if transform_input and "transform_input" not in stored.options:
-            raise UserError("This module does not transform its input. Pass its state dict.")
-    else:
-        stored = from_state_dict(state_dict_in(source), preprocessing, transform_input)
-    if labels is not None:
-        if len(labels) != len(stored.labels):
-            raise UserError(f"Got {len(labels)} labels for a head of {len(stored.labels)} classes.")
-        stored = replace(stored, labels=tuple(map(str, labels)), wordnet_ids=None)
-    return Model.from_stored(stored)
+    is_module = hasattr(source, "state_dict") and not isinstance(source, Mapping)
+    stored = from_module(source) if is_module else from_checkpoint(source, None, transform_input)
+    if transform_input and "transform_input" not in stored.options:
+        raise UserError("This module does not transform its input. Pass its state dict.")
+    model = Model.from_stored(stored := _told(stored, labels, preprocessing))
+    if is_module:
+        check_computes_as_twin(source, stored)
+    return model
 
 
 def to_torch(model: Model) -> Any:
     """The model's PyTorch twin, in evaluation mode, with a copy of its weights."""
     check_model(model, "to_torch")
     return to_twin(model.to_stored())
+
+
+def _told(stored: StoredModel, labels: Labels | None, preprocessing: Stated) -> StoredModel:
+    if labels is not None:
+        names = as_labels(labels)
+        wordnet_ids = stored.wordnet_ids if names == stored.labels else None
+        stored = replace(stored, labels=names, wordnet_ids=wordnet_ids)
+    return replace(stored, preprocessing=restated(stored.preprocessing, preprocessing))
 
 
 def _read(source: str | os.PathLike[str]) -> StoredModel:
@@ -67,7 +87,7 @@ def _read(source: str | os.PathLike[str]) -> StoredModel:
             "from_torch takes PyTorch's modules and state dicts."
         )
     if isinstance(source, str) and (tag := source.removeprefix("timm/")) in TAGS:
-        return read_tag(tag)
+        return from_tag(tag)
     path = Path(source).expanduser()
     if path.is_file():
         return read_file(path)

@@ -14,12 +14,16 @@ import numpy as np
 from .. import models
 from ..data.batches import eval_batches
 from ..data.preprocessing import Preprocessing
+from ..data.provenance import Provenance
 from ..data.sources import Source, Subset
 from ..errors import UserError
 from ..layers import Network
 from ..layers.foreign import adapt
+from ..weights.consistency import checked
 from ..weights.file import write_file
+from ..weights.labels import as_labels
 from ..weights.stored import StoredModel
+from ..weights.unstated import require_stated
 from . import bulk
 from .classifier import Classifier, Request
 from .compile import compile_network
@@ -41,14 +45,24 @@ class Model(Classifier):
     labels: tuple[str, ...] = field(repr=False)
     wordnet_ids: tuple[str, ...] | None = field(default=None, repr=False)
     batches_tracked: dict[str, int] = field(default_factory=dict, repr=False)
-    trained_on: str | None = field(default=None, repr=False)
+    trained_on: Provenance = field(default_factory=Provenance, repr=False)
     # By precision and output: a digest of the calibration images, and the function.
     _compiled: dict[tuple[str, str], tuple[bytes, Callable]] = field(
         default_factory=dict, init=False, repr=False
     )
 
+    def __post_init__(self) -> None:
+        """Copy all that the caller could change later, as a module that goes on training does."""
+        vars(self).update(
+            variables=jax.tree.map(_own, self.variables),
+            labels=as_labels(self.labels),
+            wordnet_ids=None if self.wordnet_ids is None else tuple(self.wordnet_ids),
+            batches_tracked=dict(self.batches_tracked),
+        )
+
     @classmethod
     def from_stored(cls, stored: StoredModel, module: nn.Module | None = None) -> "Model":
+        """The model, once its module, variables, labels and preprocessing are seen to agree."""
         if module is None:
             if stored.architecture is None:
                 raise UserError(
@@ -56,7 +70,11 @@ class Model(Classifier):
                     "Open it from Python, with fi.load(path, module=YourModule(...))."
                 )
             module = models.create(stored.architecture, **stored.options)
-        return cls(adapt(module), **{name: getattr(stored, name) for name in STORED_FIELDS})
+        elif not isinstance(module, nn.Module):
+            raise UserError(f"module must be a Flax module, not a {type(module).__name__}.")
+        module = adapt(module)
+        stored = checked(stored, module)
+        return cls(module, **{name: getattr(stored, name) for name in STORED_FIELDS})
 
     def __getstate__(self) -> dict[str, Any]:
         """For `pickle` and `copy`: compiled functions belong to this process's devices."""
@@ -68,7 +86,7 @@ class Model(Classifier):
         return StoredModel(architecture, options, **parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `load` opens."""
+        """Write one file that `load` opens. It replaces only another of our model files."""
         write_file(path, self.to_stored())
 
     def preprocess(self, images: Images) -> np.ndarray:
@@ -108,6 +126,7 @@ class Model(Classifier):
         batch_size: int | None = None,
     ) -> Iterator[bulk.Outputs]:
         """The activation called `output`, batch by batch, with values of [pictures, crops, ...]."""
+        require_stated(self.preprocessing)
         source = as_source(images)
         if not len(source):
             return iter(())
@@ -130,6 +149,7 @@ class Model(Classifier):
         return np.asarray(self._function(output, "float32", None)(self.preprocess([])))
 
     def _batch(self, source: Source, watch: bulk.Watcher | None) -> np.ndarray:
+        require_stated(self.preprocessing)
         crops = np.zeros((0, *self.preprocessing.shape), np.uint8)
         for batch in eval_batches(source, self.preprocessing, max(len(source), 1)):
             crops = batch.images[batch.mask]
@@ -181,6 +201,10 @@ def check_model(model: object, function: str) -> None:
             f"{function} takes a Model first, not a {type(model).__name__}. "
             "load and from_torch make one."
         )
+
+
+def _own(leaf: Any) -> Any:
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
 
 
 def _spread(source: Source) -> np.ndarray:

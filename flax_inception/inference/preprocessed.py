@@ -8,6 +8,7 @@ import numpy as np
 
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
+from ..weights.unstated import Unstated
 
 # How far outside the range of normalised pixels a batch may lie: Gaussian noise, as in timings and
 # tests, must pass, and unnormalised 0 to 255 must not.
@@ -30,7 +31,11 @@ def check_batch(batch: Any, preprocessing: Preprocessing) -> Any:
     if batch.ndim != 4 or batch.shape[3] != channels or 0 in batch.shape[1:]:
         raise UserError(f"Expected a batch of shape [N, H, W, {channels}], not {batch.shape}.")
     batch = batch.astype(np.float32, copy=False)
-    if batch.size and not isinstance(batch, jax.core.Tracer):
+    if (
+        batch.size
+        and not isinstance(batch, jax.core.Tracer)
+        and not isinstance(preprocessing, Unstated)
+    ):
         _check_range(batch, preprocessing)
     return batch
 

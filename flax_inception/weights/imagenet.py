@@ -2,6 +2,8 @@
 
 from importlib import resources
 
+from .labels import ClassNumbers
+
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 
@@ -9,7 +11,7 @@ STD = (0.229, 0.224, 0.225)
 def default_classes(count: int) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
     """Labels and WordNet ids for a head that came without them: ImageNet's, or else numbers."""
     if count not in (1000, 1001):
-        return tuple(map(str, range(count))), None
+        return ClassNumbers.up_to(max(count, 2)), None  # one logit answers no or yes
     text = resources.files(__package__).joinpath("imagenet.txt").read_text("utf-8")
     rows = [line.split(" ", 1) for line in text.splitlines() if not line.startswith("#")]
     if count == 1001:  # TensorFlow's heads put an unused class first

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from ..layers import Dense
+from ..layers import Dense, Network
 from ..ops import plain
 
 LEAF_NAMES = {
@@ -74,3 +75,9 @@ def slots(architecture: str, module: nn.Module, image_shape: Sequence[int]) -> d
         )
         for path, leaf in flatten_dict(variables).items()
     }
+
+
+@lru_cache(maxsize=16)
+def architecture_slots(architecture: str, network: Network, channels: int) -> dict[str, Slot]:
+    """`slots`, traced once: the variables of our networks do not depend on the image's size."""
+    return slots(architecture, network, (network.image_size, network.image_size, channels))

@@ -1,4 +1,4 @@
-"""The released ImageNet weights, by tag."""
+"""The files of the released ImageNet weights, by tag."""
 
 from http.client import HTTPException
 from pathlib import Path
@@ -6,10 +6,7 @@ from pathlib import Path
 import platformdirs
 
 from ..errors import UserError
-from .file import read_arrays
 from .pytorch import require
-from .state_dict import from_state_dict
-from .stored import StoredModel
 
 # Repositories under huggingface.co/timm.
 TIMM_TAGS = (
@@ -27,11 +24,19 @@ TORCHVISION_SITE = "https://download.pytorch.org/models"
 TAGS = (*TIMM_TAGS, *TORCHVISION_FILES)
 
 
-def read_tag(tag: str) -> StoredModel:
-    """The model that `tag` names. Only its first use needs the network."""
-    state, _ = read_arrays(_timm_file(tag) if tag in TIMM_TAGS else _torchvision_file(tag))
-    # GoogLeNet's auxiliary heads were released untrained. torchvision drops them too.
-    return from_state_dict({k: v for k, v in state.items() if not k.startswith(("aux1.", "aux2."))})
+def tag_file(tag: str) -> Path:
+    """The file that `tag` names. Only its first use needs the network."""
+    return _timm_file(tag) if tag in TIMM_TAGS else _torchvision_file(tag)
+
+
+def cached_torchvision_file(tag: str) -> Path:
+    """Its place in PyTorch's own cache, so that it is shared with torchvision."""
+    hub = require("torch", f"{tag}, which is kept in PyTorch's cache,").hub
+    return Path(hub.get_dir(), "checkpoints", TORCHVISION_FILES[tag])
+
+
+def checksum_prefix(tag: str) -> str:
+    return Path(TORCHVISION_FILES[tag]).stem.rpartition("-")[2]
 
 
 def _timm_file(tag: str) -> Path:
@@ -50,14 +55,13 @@ def _timm_file(tag: str) -> Path:
 
 
 def _torchvision_file(tag: str) -> Path:
-    """The file in PyTorch's own cache, so that it is shared with torchvision."""
-    hub = require("torch", f"{tag}, which is released as a .pth file,").hub
-    path = Path(hub.get_dir(), "checkpoints", TORCHVISION_FILES[tag])
+    path = cached_torchvision_file(tag)
     if not path.is_file():
+        hub = require("torch", tag).hub
         address = f"{TORCHVISION_SITE}/{path.name}"
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            hub.download_url_to_file(address, str(path), hash_prefix=path.stem.rpartition("-")[2])
+            hub.download_url_to_file(address, str(path), hash_prefix=checksum_prefix(tag))
         except (OSError, HTTPException, RuntimeError) as error:  # the last is a wrong checksum
             raise _unavailable(tag, address, path, error) from error
     return path

@@ -1,23 +1,25 @@
-"""Reading PyTorch's own objects: tensors, checkpoints and the files of `torch.save`."""
+"""Reading PyTorch's own objects: tensors, and the state dict in a checkpoint."""
 
-import argparse
 import importlib
-import pickle
-import re
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ..data.preprocessing import Preprocessing
 from ..errors import UserError
-from .recognise import StateDict, listed
+from .pth import REMEDY, Opaque
+from .recognise import AVERAGE, StateDict, listed, networks_in
 
-# Where training scripts put the state dict in a checkpoint that holds several, by preference.
-CHECKPOINT_ENTRIES = ("state_dict", "model_state_dict", "model", "net")
+# Where scripts put the state dict in a checkpoint that holds several, in timm's order.
+CHECKPOINT_ENTRIES = (
+    "state_dict_ema",
+    "model_ema",
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "net",
+)
 
 
 def require(package: str, purpose: str) -> ModuleType:
@@ -31,50 +33,19 @@ def require(package: str, purpose: str) -> ModuleType:
         raise UserError(f"{purpose} needs {package}: pip install {wanted}") from error
 
 
-def read_pth(path: Path) -> StateDict:
-    """The state dict in a file of `torch.save`. Only data is read: no code in the file runs."""
-    torch = require("torch", f"Reading {path}")
-    # Checkpoints often keep their script's arguments, and a score as a numpy number.
-    numbers: list[np.number] = [np.float32(0), np.float64(0), np.int64(0)]
-    harmless = [argparse.Namespace, np.dtype, *(type(number.dtype) for number in numbers)]
-    scalar = numbers[0].__reduce__()[0]
-    harmless += [scalar, (scalar, "numpy.core.multiarray.scalar")]
-    try:
-        with (
-            torch.serialization.safe_globals(harmless),
-            warnings.catch_warnings(action="ignore"),
-            path.open("rb") as file,
-        ):
-            saved = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
-        cause = (
-            f"holds a Python object ({refused[1]}), and loading that could run code"
-            if refused and isinstance(error, pickle.UnpicklingError)
-            else "is damaged, or is no state dict (TorchScript is not read)"
-        )
-        raise UserError(
-            f"{path} {cause}. Save only the weights: torch.save(model.state_dict(), path)."
-        ) from error
-    return state_dict_in(saved)
-
-
 def state_dict_in(checkpoint: Any) -> StateDict:
-    """A state dict as numpy arrays, from itself or from a checkpoint that wraps it."""
-    if _is_state_dict(checkpoint):
-        return {key: to_numpy(value) for key, value in checkpoint.items()}
-    entries = checkpoint if isinstance(checkpoint, Mapping) else {}
-    found = [name for name, entry in entries.items() if _is_state_dict(entry)]
-    chosen = [name for name in CHECKPOINT_ENTRIES if name in found][:1] or found
-    if len(chosen) == 1:
-        return state_dict_in(entries[chosen[0]])
-    if found:
-        raise UserError(f"The checkpoint has several state dicts: {listed(found)}. Pass just one.")
-    others = [str(name) for name, entry in entries.items() if not hasattr(entry, "shape")]
-    raise UserError(
-        f"Expected a PyTorch state dict, but got a {type(checkpoint).__name__}"
-        + (f" whose entries {listed(others)} are not tensors." if others else " without one.")
-    )
+    """The tensors of a state dict, or of the one in a checkpoint. They may share its memory."""
+    found = _state_dicts(checkpoint)
+    if not found:
+        return _without_network(checkpoint)
+    names = list(found)
+    averages = [name for name in names if AVERAGE.search(name)]
+    names = averages or names  # as timm and torchvision's scripts evaluate them
+    usual = ([n for n in names if n.rpartition(".")[2] == entry] for entry in CHECKPOINT_ENTRIES)
+    names = next(filter(None, usual), names)
+    if len(names) > 1:
+        raise UserError(f"The checkpoint has several state dicts: {listed(names)}. Pass just one.")
+    return {key: to_numpy(value) for key, value in found[names[0]].items()}
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
@@ -87,20 +58,34 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return (tensor.float() if narrow else tensor).numpy(force=True)
 
 
-def timm_preprocessing(settings: Mapping[str, Any]) -> Preprocessing:
-    """The preprocessing that one of timm's `pretrained_cfg` describes."""
-    return Preprocessing(
-        settings["input_size"][-1],
-        settings["crop_pct"],
-        settings["interpolation"],
-        tuple(settings["mean"]),
-        tuple(settings["std"]),
-    )
+def _tensors(entries: Mapping[Any, Any]) -> dict[str, Any]:
+    return {k: v for k, v in entries.items() if isinstance(k, str) and hasattr(v, "shape")}
 
 
-def _is_state_dict(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and len(value) > 0
-        and all(isinstance(key, str) and hasattr(entry, "shape") for key, entry in value.items())
+def _state_dicts(value: Any, path: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
+    """The tensors of each mapping that holds a known network, by its place in the checkpoint."""
+    if not isinstance(value, Mapping) or len(path) > 3:
+        return {}
+    tensors = _tensors(value)
+    if networks_in({key: tensor.shape for key, tensor in tensors.items()}):
+        unused = tensors.get("n_averaged", 1) == 0  # an average of nothing is the initial weights
+        return {} if unused and path else {".".join(path): tensors}
+    inner = (_state_dicts(entry, (*path, str(name))) for name, entry in value.items())
+    return {name: state for found in inner for name, state in found.items()}
+
+
+def _without_network(checkpoint: Any) -> StateDict:
+    """The likeliest state dict, for the message that lists its keys; or why there is none."""
+    entries = checkpoint if isinstance(checkpoint, Mapping) else {"model": checkpoint}
+    for value in [*map(entries.get, CHECKPOINT_ENTRIES), *entries.values(), entries]:
+        if isinstance(value, Mapping) and (tensors := _tensors(value)):
+            return tensors
+    if objects := [value.name for value in entries.values() if isinstance(value, Opaque)]:
+        raise UserError(
+            f"The file holds a Python object ({objects[0]!r}) in place of a state dict, and "
+            f"loading that could run code. {REMEDY}"
+        )
+    others = f" of {listed(list(map(str, entries)))}" if entries is checkpoint else ""
+    raise UserError(
+        f"Expected a PyTorch state dict, but got a {type(checkpoint).__name__}{others}."
     )

@@ -1,6 +1,7 @@
 """Telling from a state dict's keys and shapes which network it holds."""
 
-from dataclasses import replace
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,18 @@ RELEASED = {
     "inception_v4": Preprocessing(299, 0.875, "bicubic"),
     "inception_resnet_v2": Preprocessing(299, 0.8975, "bicubic"),
 }
+# The first convolution, by the names that it has in one architecture or another.
+STEMS = re.compile(r"(conv1|conv1_7x7_s2|Conv2d_1a_3x3|conv2d_1a|features\.0)(\.conv)?\.weight")
+AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
+AUXILIARY_CLASSIFIERS = ("aux1.fc2", "aux2.fc2", "AuxLogits.fc")
+# Names that mark averaged weights (EMA), the tools of training, and what changes an answer.
+AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
+TRAINING = re.compile(
+    r"loss|criteri|metric|(?<![a-z])(acc|accuracy|f1|confmat)(?![a-z])"
+    r"|^(class_weights?|pos_weight|n_averaged|epoch|(global_)?step|mean|std)$",
+    re.IGNORECASE,
+)
+LAYER = re.compile(r"(^|\.)(weight|bias|running_mean|running_var)(_\w+)?$|temperature|logit_scale")
 
 
 def unwrapped(name: str) -> str:
@@ -63,72 +76,123 @@ def usual_name(architecture: str | None, prefix: str, layer: str) -> str:
     return OTHER_NAMES.get(architecture or "", {}).get(layer, layer)
 
 
-def find_network(shapes: dict[str, tuple[int, ...]]) -> tuple[str, str]:
-    """The architecture in a state dict with these shapes, and the prefix of its keys."""
+def networks_in(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """The architectures in a state dict with these shapes, by the prefix of their keys."""
     kernels = {unwrapped(key): shape[-1] for key, shape in shapes.items() if len(shape) == 4}
+    found: dict[str, str] = {}
     for (marker, size), architecture in MARKERS.items():
         for key in kernels:
             if f".{key}".endswith(f".{marker}") and kernels[key] == size:
-                return architecture, key.removesuffix(marker)
-    raise UserError(
-        f"These weights (keys: {listed(list(shapes)) or 'none'}) are not those of a known network. "
-        f"Known, with PyTorch's usual layer names: {', '.join(RELEASED)}."
-    )
+                found[key.removesuffix(marker)] = architecture
+        if found:  # the later markers are vaguer, and would match parts of these networks
+            break
+    return found
+
+
+def find_network(shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, str]:
+    """The architecture in a state dict with these shapes, and the prefix of its keys."""
+    found = networks_in(shapes)
+    if not found:
+        raise UserError(
+            f"These weights (keys: {listed(list(shapes)) or 'none'}) are not those of a known "
+            f"network. Known, with PyTorch's usual layer names: {', '.join(RELEASED)}."
+        )
+    prefixes = [prefix for prefix in found if AVERAGE.search(prefix)] or list(found)
+    if len(prefixes) > 1:
+        raise UserError(f"The state dict has several networks: {listed(prefixes)}. Pass just one.")
+    return found[prefixes[0]], prefixes[0]
 
 
 def recognise(state: StateDict) -> tuple[str, StateDict]:
-    """The architecture, and the same arrays under its twin's keys."""
-    architecture, prefix = find_network({key: value.shape for key, value in state.items()})
+    """The architecture, and its arrays under the keys of its PyTorch model."""
+    shapes = {key: value.shape for key, value in state.items()}
+    architecture, prefix = find_network(shapes)
+    unaveraged = tuple(other for other in networks_in(shapes) if other and other != prefix)
+    heads = _wrapped_heads(architecture, prefix, state)
     usual: StateDict = {}
+    around = []
     for key, value in state.items():
+        path = unwrapped(key)
+        if not path.startswith(prefix):
+            if not path.startswith(unaveraged) and _is_layer(path, state, key):
+                around.append(key)
+            continue
+        if not prefix and TRAINING.search(path.partition(".")[0]):
+            continue
         layer, dot, leaf = key.rpartition(".")
-        name = usual_name(architecture, prefix, layer) + dot + leaf
+        name = usual_name(architecture, prefix, heads.get(layer, layer)) + dot + leaf
         if name in usual:
             raise UserError(f"The state dict holds {name} twice, once as {key}. Keep one of them.")
         # timm writes VGG's dense layers as convolutions.
         usual[name] = (
             value.reshape(len(value), -1) if "pre_logits" in key and value.ndim == 4 else value
         )
-    return architecture, usual
+    if around:
+        raise UserError(
+            f"Beside the {architecture} under {prefix!r}, these weights have layers that may "
+            f"change its answer: {listed(around)}. If they do not, delete their keys."
+        )
+    return architecture, _without_stale_heads(architecture, usual)
+
+
+def _is_layer(path: str, state: StateDict, key: str) -> bool:
+    """Whether a tensor outside the network belongs to a layer, and not to a loss or a metric."""
+    if TRAINING.search(path) or not LAYER.search(path):
+        return False
+    # A loss keeps its class weights as a lone vector. A norm has a bias, which then names it.
+    return not (path.endswith("weight") and state[key].ndim == 1 and state[key].size > 1)
+
+
+def _wrapped_heads(architecture: str, prefix: str, state: StateDict) -> dict[str, str]:
+    """Each classifier's name by that of its only layer with weights, as in `Sequential(Dropout,
+    Linear)`."""
+    classifiers = (ARCHITECTURES[architecture].classifier, *AUXILIARY_CLASSIFIERS)
+    inside: dict[str, set[str]] = {}
+    for layer in {key.rpartition(".")[0] for key in state if unwrapped(key).startswith(prefix)}:
+        parts = layer.split(".")
+        for outer in (".".join(parts[:end]) for end in range(1, len(parts) + 1)):
+            if usual_name(architecture, prefix, outer) in classifiers:
+                inside.setdefault(outer, set()).add(layer)
+    return {layers.pop(): outer for outer, layers in inside.items() if len(layers) == 1}
+
+
+def _without_stale_heads(architecture: str, state: StateDict) -> StateDict:
+    """Without auxiliary heads that fine-tuning left at other classes. Inference never runs them."""
+    names = (ARCHITECTURES[architecture].classifier, *AUXILIARY_CLASSIFIERS)
+    classes = {state[key].shape[:1] for name in names if (key := f"{name}.weight") in state}
+    if len(classes) > 1:
+        return {key: value for key, value in state.items() if not key.startswith(AUXILIARY)}
+    return state
 
 
 def infer_options(architecture: str, state: StateDict) -> dict[str, Any]:
     """The number of classes, the auxiliary heads, and a GoogLeNet's width and stem."""
-    head = f"{ARCHITECTURES[architecture].classifier}.weight"
-    if head not in state or state[head].ndim != 2:
-        raise UserError(
-            f"These {architecture} weights have no classifier: {head} is missing. "
-            "Give the network one linear layer of that name as its head."
-        )
     network = ARCHITECTURES[architecture]
+    head = f"{network.classifier}.weight"
+    if head not in state or state[head].ndim != 2:
+        instead = listed([key for key in state if key.startswith(f"{network.classifier}.")])
+        raise UserError(
+            f"These {architecture} weights have no classifier: {head} is missing"
+            + (f", and {instead} stand in its place. " if instead else ". ")
+            + "Give the network one linear layer of that name as its head."
+        )
     classes, features = state[head].shape
-    stem = state.get("conv1.conv.weight", state.get("conv1.weight"))
     shown = {
-        "aux_heads": any(key.startswith(("aux1.", "aux2.", "AuxLogits.")) for key in state),
+        "aux_heads": any(key.startswith(AUXILIARY) for key in state),
         "width": features / 1024,
-        "small_images": stem is not None and stem.shape[2:] == (3, 3),
+        "small_images": _stem_shape(state)[2:] == (3, 3),
     }
     return {"num_classes": classes} | {k: v for k, v in shown.items() if hasattr(network, k)}
 
 
-def usual_preprocessing(architecture: str, options: dict[str, Any]) -> Preprocessing:
-    """What weights that came without their preprocessing most likely expect."""
-    if options.get("small_images"):
-        raise UserError(
-            f"These {architecture} weights have the stem for small images, and do not say which "
-            "size. In Python: from_torch(weights, preprocessing=Preprocessing(size, 1.0, ...))."
-        )
-    if options.get("transform_input"):
-        return replace(RELEASED[architecture], mean=imagenet.MEAN, std=imagenet.STD)
-    return RELEASED[architecture]
+def input_channels(state: StateDict) -> int:
+    return _stem_shape(state)[1]
 
 
-def for_channels(preprocessing: Preprocessing, state: StateDict) -> Preprocessing:
-    """`preprocessing`, made grey if the first convolution reads one channel."""
-    if min(value.shape[1] for value in state.values() if value.ndim == 4) > 1:
-        return preprocessing
-    mean, std = float(np.mean(preprocessing.mean)), float(np.mean(preprocessing.std))
-    return replace(preprocessing, mean=(mean,), std=(std,), bgr=False)
+def _stem_shape(state: StateDict) -> tuple[int, ...]:
+    """Any shape will do for a stem that is missing: the check of the keys names it."""
+    shapes = (value.shape for key, value in state.items() if STEMS.fullmatch(key))
+    return next((shape for shape in shapes if len(shape) == 4), (0, 3, 0, 0))
 
 
 def listed(names: list[str]) -> str:

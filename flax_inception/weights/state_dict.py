@@ -6,57 +6,32 @@ from dataclasses import replace
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..models import create
-from . import imagenet
-from .layout import Slot, slots
-from .recognise import (
-    StateDict,
-    for_channels,
-    infer_options,
-    listed,
-    recognise,
-    usual_preprocessing,
-)
+from .layout import Slot, architecture_slots
+from .recognise import StateDict, listed
 from .stored import StoredModel
 
 # timm's twins of these have no auxiliary head, and would refuse its keys.
 TWINS_WITHOUT_HEADS = ("inception_v4", "inception_resnet_v2")
 
 
-def from_state_dict(
-    state: StateDict, preprocessing: Preprocessing | None = None, transform_input: bool = False
-) -> StoredModel:
-    """The model in a state dict, by default with the preprocessing that its contents suggest."""
-    architecture, state = recognise(state)
-    options = infer_options(architecture, state)
-    if transform_input:
-        options["transform_input"] = True
-    preprocessing = preprocessing or usual_preprocessing(architecture, options)
-    described = StoredModel(
-        architecture,
-        options,
-        {},
-        for_channels(preprocessing, state),
-        *imagenet.default_classes(options["num_classes"]),
-    )
-    return filled(described, state)
-
-
 def filled(stored: StoredModel, state: StateDict) -> StoredModel:
-    """`stored` with the variables of `state`, which has its twin's keys."""
+    """`stored` with the variables of `state`, which has its twin's keys. They may be views."""
     layout = _layout(stored)
-    counts = {key: int(state[key].item()) for key in _counter_keys(layout) if key in state}
+    counts = {
+        key: state[key].astype(np.float64).sum() for key in _counter_keys(layout) if key in state
+    }
     _check(stored, layout, {key: value for key, value in state.items() if key not in counts})
     variables = {
         # Half precision widens exactly. Doubles stay, so that no digit is lost on the way back.
         slot.path: slot.from_torch(state[key]).astype(
-            np.float64 if state[key].dtype == np.float64 else np.float32
+            np.float64 if state[key].dtype == np.float64 else np.float32, copy=False
         )
         for key, slot in layout.items()
     }
-    tracked = {key: count for key, count in counts.items() if count}
+    # A counter overflows in float16. It only counts steps, and no answer depends on it.
+    tracked = {key: int(count) for key, count in counts.items() if 0 < count < 2**63}
     return replace(stored, variables=unflatten_dict(variables), batches_tracked=tracked)
 
 
@@ -84,7 +59,7 @@ def _layout(stored: StoredModel) -> dict[str, Slot]:
             "of your own. `model.save` writes any model."
         )
     module = create(stored.architecture, **stored.options)
-    return slots(stored.architecture, module, stored.preprocessing.shape)
+    return architecture_slots(stored.architecture, module, stored.preprocessing.shape[-1])
 
 
 def _counter_keys(layout: Mapping[str, Slot]) -> list[str]:

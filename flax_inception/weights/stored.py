@@ -1,14 +1,13 @@
-"""What every stored form of a model holds, as plain values."""
+"""What a model holds wherever it is stored, as plain values."""
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from ..data.preprocessing import Preprocessing
-from ..errors import UserError
-
-T = TypeVar("T")
+from ..data.provenance import Provenance
+from .timm_crop import TimmCrop
+from .unstated import Unstated
 
 
 @dataclass(frozen=True)
@@ -26,23 +25,15 @@ class StoredModel:
     labels: tuple[str, ...]
     wordnet_ids: tuple[str, ...] | None = None
     batches_tracked: dict[str, int] = field(default_factory=dict)
-    trained_on: str | None = None  # the fingerprint of the data that a run trained on
+    trained_on: Provenance = field(default_factory=Provenance)
 
 
-def from_json(make: Callable[..., T], text: str | bytes, name: str, key: str, version: int) -> T:
-    """`make(**fields)`, if the fields have this `version` under `key`. `name` is for messages."""
-    try:
-        fields = json.loads(text)
-        if (found := fields.pop(key)) == version:
-            preprocessing = Preprocessing(**_with_tuples(fields.pop("preprocessing")))
-            return make(**_with_tuples(fields), preprocessing=preprocessing)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{name} is damaged, or is another program's: {error!r}.") from error
-    raise UserError(
-        f"{name} has {key} {found!r}, and this release reads {key} {version}. "
-        "Upgrade flax-inception."
-    )
+def preprocessing_to_json(preprocessing: Preprocessing) -> dict[str, Any] | None:
+    """Its fields, or None while it is unstated, so that no reader takes placeholders for facts."""
+    return None if isinstance(preprocessing, Unstated) else asdict(preprocessing)
 
 
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+def preprocessing_from_json(fields: Mapping[str, Any]) -> Preprocessing:
+    if "missing" in fields:
+        return Unstated(**{**fields, "missing": tuple(fields["missing"])})
+    return (TimmCrop if "crop_mode" in fields else Preprocessing)(**fields)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..models import create
-from .pytorch import require, state_dict_in, timm_preprocessing
-from .state_dict import from_state_dict, to_state_dict
+from . import labels
+from .port import from_checkpoint
+from .pytorch import require
+from .state_dict import to_state_dict
 from .stored import StoredModel
 
 PACKAGES = {
@@ -25,6 +26,12 @@ PACKAGES = {
     "inception_v4": "timm",
     "inception_resnet_v2": "timm",
 }
+# What timm's, Lightning's, torchvision's and pretrainedmodels' modules, and users' own, say.
+ATTRIBUTES = (
+    *("pretrained_cfg", "hparams", "transform_input"),
+    *("input_size", "input_space", "input_range", "mean", "std"),
+    *labels.ENTRIES,
+)
 
 
 def has_twin(stored: StoredModel) -> bool:
@@ -47,19 +54,17 @@ def to_twin(stored: StoredModel) -> Any:
     return twin.eval()
 
 
-def from_module(module: Any, preprocessing: Preprocessing | None = None) -> StoredModel:
-    """The model that computes what a `torch.nn.Module` does, with the settings that it carries."""
-    layers = list(module.modules())
-    settings = [layer.pretrained_cfg for layer in layers if getattr(layer, "pretrained_cfg", None)]
-    stored = from_state_dict(
-        state_dict_in(module.state_dict()),
-        preprocessing or (timm_preprocessing(settings[0]) if settings else None),
-        transform_input=any(getattr(layer, "transform_input", False) for layer in layers),
-    )
-    stored = replace(stored, options=stored.options | _dropout_options(module))
-    if has_twin(stored):
-        _check_computes_as_twin(module, stored)
-    return stored
+def from_module(module: Any) -> StoredModel:
+    """The model in a `torch.nn.Module`, with the settings and the class names that it carries."""
+    attributes: dict[str, Any] = {}
+    for layer in module.modules():  # the outermost first
+        carried = {
+            name: value for name in ATTRIBUTES if (value := getattr(layer, name, None)) is not None
+        }
+        attributes = carried | attributes
+    attributes["transform_input"] = bool(attributes.get("transform_input"))
+    stored = from_checkpoint({"state_dict": module.state_dict(), **attributes})
+    return replace(stored, options=stored.options | _dropout_options(module))
 
 
 def evaluation_copy(module: Any, dtype: Any) -> Any:
@@ -80,7 +85,7 @@ def _dropout_options(module: Any) -> dict[str, float]:
     }
 
 
-def _check_computes_as_twin(module: Any, stored: StoredModel) -> None:
+def check_computes_as_twin(module: Any, stored: StoredModel) -> None:
     """Weights cannot show a changed padding, activation or epsilon, but one image does."""
     torch = require("torch", "Running a PyTorch module")
     height, width, channels = stored.preprocessing.shape
@@ -104,8 +109,9 @@ def _empty_twin(stored: StoredModel) -> Any:
     torch = require("torch", "A PyTorch twin")
     from . import torch_networks
 
-    architecture, classes = str(stored.architecture), len(stored.labels)
+    architecture = str(stored.architecture)
     network: Any = create(architecture, **stored.options)
+    classes = network.num_classes
     package = require(PACKAGES[architecture], f"The PyTorch twin of {architecture}")
     inception = {
         "aux_logits": stored.options.get("aux_heads", False),

@@ -1,0 +1,108 @@
+"""A model from PyTorch's weights, with all that is known about them and nothing guessed."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.preprocessing import Preprocessing
+from ..errors import UserError
+from ..models import ARCHITECTURES
+from . import imagenet
+from .containers import read_container
+from .declared import IMAGENET, Declared, config_beside, declared_in
+from .fingerprints import is_released
+from .pretrained import TORCHVISION_FILES, tag_file
+from .pytorch import state_dict_in
+from .recognise import AUXILIARY, RELEASED, StateDict, infer_options, input_channels, recognise
+from .state_dict import filled
+from .stored import StoredModel
+from .unstated import Unstated, restated
+
+TRANSFORM_INPUT = (
+    "If training started from torchvision's pretrained weights, the module had "
+    "transform_input=True, which turns ImageNet's normalisation into [-1, 1]: then take the second "
+    "line, although your transforms had the numbers of the first."
+)
+BGR = (
+    "If the images were BGR from 0 to 255, as pretrainedmodels prepares them, say so in Python: "
+    "fi.Preprocessing(224, mean=(104/255, 117/255, 128/255), std=(1/255,) * 3, bgr=True)."
+)
+
+
+def from_tag(tag: str) -> StoredModel:
+    architecture, state = recognise(state_dict_in(read_container(tag_file(tag))[0]))
+    # GoogLeNet's auxiliary heads were released untrained. torchvision drops them too.
+    state = {key: value for key, value in state.items() if not key.startswith(AUXILIARY)}
+    return _model(architecture, infer_options(architecture, state), state, RELEASED[architecture])
+
+
+def from_checkpoint(
+    checkpoint: Any, file: Path | None = None, transform_input: bool = False
+) -> StoredModel:
+    """The model in a state dict or a checkpoint, which was read from `file` if there is one."""
+    architecture, state = recognise(state_dict_in(checkpoint))
+    options = infer_options(architecture, state)
+    entries: Mapping[str, Any] = checkpoint
+    if file:
+        entries = {**config_beside(file, architecture, options["num_classes"]), **entries}
+    declared = declared_in(entries, architecture)
+    transformable = hasattr(ARCHITECTURES[architecture], "transform_input")
+    if transform_input or (transformable and declared.transform_input):
+        options["transform_input"] = True
+
+    known = is_released(architecture, state, file)
+    if known:
+        usual = restated(RELEASED[architecture], IMAGENET if "transform_input" in options else {})
+    else:
+        usual = _unstated(architecture, options, input_channels(state))
+    fields = declared.preprocessing
+    if transformable and not transform_input and _may_transform_input(declared, known):
+        fields = {name: value for name, value in fields.items() if name not in IMAGENET}
+    stored = _model(architecture, options, state, _with_declared(usual, fields))
+    if declared.labels in (None, stored.labels, stored.wordnet_ids) and stored.wordnet_ids:
+        return stored
+    return replace(stored, labels=declared.labels or stored.labels, wordnet_ids=None)
+
+
+def _model(
+    architecture: str, options: dict[str, Any], state: StateDict, preprocessing: Preprocessing
+) -> StoredModel:
+    classes = imagenet.default_classes(options["num_classes"])
+    return filled(StoredModel(architecture, options, {}, preprocessing, *classes), state)
+
+
+def _unstated(architecture: str, options: dict[str, Any], channels: int) -> Unstated:
+    """With the architecture's size, crop and filter, and advice on its own traps."""
+    usual = RELEASED["lenet" if options.get("small_images") else architecture]
+    advice = [BGR] if usual.bgr else []
+    if hasattr(ARCHITECTURES[architecture], "transform_input") and "transform_input" not in options:
+        advice.append(TRANSFORM_INPUT)
+    if (tag := f"{architecture}.tv_in1k") in TORCHVISION_FILES and options["num_classes"] == 1000:
+        advice.append(f"torchvision's released weights are known once {tag} has been downloaded.")
+    half = (0.5,) * channels
+    fields = asdict(usual) | {"mean": half, "std": half, "bgr": False}
+    return Unstated(**fields, advice="\n".join(advice))
+
+
+def _may_transform_input(declared: Declared, released: bool) -> bool:
+    """Whether the declared normalisation may be the one before torchvision's `transform_input`."""
+    mean = declared.preprocessing.get("mean", ())
+    imagenets = len(mean) == 3 and np.allclose(mean, imagenet.MEAN, atol=1e-2)
+    return declared.transform_input is None and imagenets and (released or declared.pretrained)
+
+
+def _with_declared(usual: Preprocessing, fields: Mapping[str, Any]) -> Preprocessing:
+    """Settings that cannot be followed leave it unstated, so that flags can still replace them."""
+    channels = len(usual.mean)
+    fields = {  # timm gives every channel the mean of a config that is for other channels
+        name: np.mean(value) if name in IMAGENET and len(value) != channels else value
+        for name, value in fields.items()
+    }
+    try:
+        return restated(usual, fields)
+    except UserError as error:
+        advice = f"What the checkpoint declares cannot be followed: {error}"
+        return Unstated(**asdict(usual) | {"advice": advice})
