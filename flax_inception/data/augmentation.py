@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 
 from ..errors import UserError
 from . import checks
+from .decoding.bands import Decoded
 from .images import Picture
 from .preprocessing import Preprocessing
 
@@ -111,7 +111,7 @@ class Augmentation:
 PAPER = Augmentation(min_area=0.08, max_aspect=4 / 3, flip=True, photometric=0.4)
 
 
-def _resize(image: Image.Image, box: Box, preprocessing: Preprocessing) -> np.ndarray:
+def _resize(image: Decoded, box: Box, preprocessing: Preprocessing) -> np.ndarray:
     """Average whole blocks of pixels, and interpolate the rest of the way."""
     import cv2  # three times as quick at this as Pillow
 
@@ -131,6 +131,9 @@ def _recolour(
     """All three changes are affine in the channels, so they are one matrix and one pass."""
     import cv2
 
+    if pixels.shape[2:] not in [(), (1,), (3,)]:  # data has no saturation
+        changed = brightness * (contrast * pixels + (1 - contrast) * pixels.mean())
+        return np.rint(changed.clip(0, 255)).astype(np.uint8)
     luma = LUMA if pixels.shape[2:] == (3,) else np.ones(1)
     grey = luma @ cv2.mean(pixels)[: len(luma)]
     mix = contrast * (saturation * np.eye(len(luma)) + (1 - saturation) * luma)

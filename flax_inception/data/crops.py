@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import UserError
+from .decoding.bands import Decoded
 from .images import Picture
 from .preprocessing import Preprocessing
 
@@ -36,5 +37,5 @@ def crops(picture: Picture, preprocessing: Preprocessing, count: int) -> np.ndar
     return np.stack([preprocessing.pixels(view) for view in views + mirrors])
 
 
-def _five(image: Image.Image, preprocessing: Preprocessing, short_side: int) -> list[Image.Image]:
+def _five(image: Decoded, preprocessing: Preprocessing, short_side: int) -> list[Decoded]:
     return preprocessing.windows(image, short_side, preprocessing.size, CORNERS_AND_CENTRE)

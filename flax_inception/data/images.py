@@ -2,33 +2,26 @@
 
 import io
 import os
+import stat
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from typing import IO, cast
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
-from PIL.JpegImagePlugin import JpegImageFile
+from PIL import Image
+from PIL.ImageFile import ImageFile
 
 from ..errors import UserError
+from .decoding import tiff
+from .decoding.bands import Bands, Decoded
+from .decoding.formats import FORMATS, read_header
+from .decoding.memory import reserved
+from .decoding.raster import Raster
+from .decoding.raster import Shrink as Shrink
+from .decoding.render import render
+from .listing import SUFFIXES
 
 # A file's path or its bytes, a PIL image, or a uint8 [H, W] or [H, W, C] array.
 Picture = str | os.PathLike | bytes | Image.Image | np.ndarray
-# From a photo's upright width and height, the factor by which decoding may shrink it.
-Shrink = Callable[[int, int], float]
-
-# Named, because Pillow would otherwise hand a PostScript file called `cat.jpg` to Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-# What undoes each EXIF orientation. From 5 on, the picture is stored on its side.
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 _loading = threading.Lock()  # a user's lazy image may stand twice in one list
 
@@ -43,64 +36,70 @@ def decode(
     """The picture as a viewer shows it, in mode L or RGB. `picture` itself is left as it is.
 
     With `shrink`, a JPEG file is decoded at a half, a quarter or an eighth of its size if allowed.
+    `white` is the stored value that means white, if the picture is deeper than 8 bits.
     """
-    if isinstance(picture, np.ndarray):
-        return _eight_bit(
-            Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
-        )
+    return cast(Image.Image, _decode(picture, shrink, white, None))
+
+
+def decode_bands(picture: Picture, count: int, shrink: Shrink | None, white: float | None) -> Bands:
+    """As `decode`, for a picture whose `count` channels are data: none of them is alpha."""
+    return cast(Bands, _decode(picture, shrink, white, count))
+
+
+def open_file(path: str | os.PathLike) -> IO[bytes]:
+    """The file, for reading. Where that would never end, an OSError."""
+    mode = os.stat(path).st_mode  # noqa: PTH116
+    if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+        return open(path, "rb")  # noqa: PTH123
+    # A shell's pipes have no suffix, and those that a folder's listing finds always have one.
+    if not stat.S_ISFIFO(mode) or os.fspath(path).lower().endswith(SUFFIXES):
+        raise OSError("it is a pipe, a socket or a device, not a file")
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:  # if none writes
+        os.set_blocking(pipe.fileno(), True)
+        return io.BytesIO(pipe.read())
+
+
+def _file_bytes(image: Image.Image) -> bytes | None:
+    """The file behind an image that is opened but not yet loaded. Loading loses its header."""
+    if not (isinstance(image, ImageFile) and image.format in FORMATS):
+        return None
+    with _loading:
+        if not (image.tile and image.fp) or image.tell() or image.decoderconfig:  # or is a draft
+            return None
+        place = image.fp.tell()
+        image.fp.seek(0)
+        data = image.fp.read()
+        image.fp.seek(place)
+        return data
+
+
+def _decode(
+    picture: Picture, shrink: Shrink | None, white: float | None, bands: int | None
+) -> Decoded:
     try:
+        if isinstance(picture, np.ndarray):
+            return render(Raster.of_array(picture), shrink, white, bands)
         if isinstance(picture, Image.Image):
-            with _loading:
-                picture.load()
-            return _eight_bit(_upright(picture))
-        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-        with Image.open(file, formats=FORMATS) as image:
-            if shrink and isinstance(image, JpegImageFile):
-                _draft(image, shrink)
-            image.decodermaxblock = 1 << 22  # libjpeg is quicker with a whole file at hand
-            image.load()
-            return _eight_bit(_upright(image))
-    except UnidentifiedImageError:
-        raise UnreadableImage(f"empty, or not one of {', '.join(FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise a dozen types on damaged files
-        raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
+            if data := _file_bytes(picture):
+                return _decode(data, None, white, bands)
+            return render(_loaded(picture), shrink, white, bands)
+        file = io.BytesIO(picture) if isinstance(picture, bytes) else open_file(picture)
+        with file, reserved(header := read_header(file, shrink)):
+            return render(header.load(), shrink, white, bands)
+    except Exception as error:  # the decoders raise a dozen types on damaged files
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise UnreadableImage(cause) from error
 
 
-def _orientation(image: Image.Image) -> int:
-    with suppress(Exception):  # damaged metadata does not spoil the pixels
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return 1
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    turn = TURNS.get(_orientation(image))
-    return image if turn is None else image.transpose(turn)
-
-
-def _draft(image: Image.Image, shrink: Shrink) -> None:
-    width, height = image.size
-    factor = shrink(height, width) if _orientation(image) >= 5 else shrink(width, height)
-    if factor >= 2:
-        image.draft(None, (max(int(width / factor), 1), max(int(height / factor), 1)))
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    if not image.width or not image.height:
-        raise ValueError("it has no pixels")
-    if image.mode.startswith(("I", "F")):
-        return _scaled(image)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
-
-
-def _scaled(image: Image.Image) -> Image.Image:
-    """Deep grey, which Pillow would clip to white. 32-bit files do not say what white is."""
-    values = np.asarray(image, np.float32)
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= whites[-1]:
-        raise ValueError(f"its values run from {low:g} to {high:g}; save it with 8 or 16 bits")
-    white = next(white for white in whites if high <= white)
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def _loaded(image: Image.Image) -> Raster:
+    """With as much of a deep picture's header as Pillow keeps."""
+    with _loading:
+        image.load()
+    raster = Raster.of_image(image)
+    if isinstance(raster.pixels, Image.Image):
+        return raster
+    if hasattr(image, "tag_v2"):
+        return tiff.declared(raster, image.tag_v2.get)
+    if image.format == "PPM" and image.mode == "I":  # scaled to 16 bits, and held in 32
+        return raster._replace(pixels=raster.pixels.astype(np.uint16))
+    return raster

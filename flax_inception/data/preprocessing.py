@@ -9,7 +9,8 @@ from PIL import Image
 
 from ..errors import UserError
 from . import checks
-from .images import Picture, Shrink, decode
+from .decoding.bands import Bands, Decoded
+from .images import Picture, Shrink, decode, decode_bands
 
 # Larger JPEGs are decoded at reduced size. Up to here, the pixels are exactly timm's.
 EXACT_PIXELS = 4_000_000
@@ -21,7 +22,8 @@ EXACT_ASPECT = 16
 class Preprocessing:
     """Resize the short side to `size / crop_fraction`, crop the centre, and normalise.
 
-    `mean` and `std` apply to values in [0, 1], one for each channel; one channel means grey.
+    `mean` and `std` apply to values in [0, 1], one for each channel. One channel means grey and
+    three mean RGB; with any other number, a picture must have exactly those, and none is alpha.
     With `bgr` the network takes blue first, and `mean` and `std` are in that order.
     `white` is the stored value that means white in images deeper than 8 bits.
     """
@@ -55,6 +57,8 @@ class Preprocessing:
                 "mean and std must both have a number for each channel, "
                 f"not {self.mean} and {self.std}."
             )
+        if self.bgr and len(self.mean) not in (1, 3):
+            raise UserError(f"bgr needs three channels, not {len(self.mean)}.")
         if min(self.std) <= 0:
             raise UserError(f"std must be above 0, not {self.std}.")
         if self.white is not None and self.white <= 0:
@@ -73,9 +77,11 @@ class Preprocessing:
     def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
-    def decode(self, picture: Picture, shrink: Shrink | None = None) -> Image.Image:
-        """The whole picture, upright and in 8 bits."""
-        return decode(picture, shrink, self.white)
+    def decode(self, picture: Picture, shrink: Shrink | None = None) -> Decoded:
+        """The whole picture, upright and in 8 bits: a PIL image, unless the channels are data."""
+        if len(self.mean) in (1, 3):
+            return decode(picture, shrink, self.white)
+        return decode_bands(picture, len(self.mean), shrink, self.white)
 
     def crop(self, picture: Picture) -> np.ndarray:
         """The centre of the resized picture, as uint8 [H, W, C]."""
@@ -97,8 +103,8 @@ class Preprocessing:
         return min(width, height) / (2 * self.short_side) if width * height > EXACT_PIXELS else 1
 
     def windows(
-        self, image: Image.Image, short_side: int, side: int, places: list[tuple[float, float]]
-    ) -> list[Image.Image]:
+        self, image: Decoded, short_side: int, side: int, places: list[tuple[float, float]]
+    ) -> list[Decoded]:
         """Squares of `side` pixels from the image, after resizing it to `short_side`.
 
         A place runs from (0, 0), the top left corner, to (1, 1). The rounding is torchvision's.
@@ -112,7 +118,9 @@ class Preprocessing:
         unscaled = np.array(boxes) * (image.size * 2) / ((width, height) * 2)
         return [image.resize((side, side), self.filter, tuple(box)) for box in unscaled]
 
-    def pixels(self, image: Image.Image) -> np.ndarray:
+    def pixels(self, image: Decoded) -> np.ndarray:
         """The image as uint8 [H, W, C], with the network's number of channels."""
+        if isinstance(image, Bands):
+            return np.asarray(image)
         mode = "L" if len(self.mean) == 1 else "RGB"
         return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))

@@ -1,5 +1,8 @@
 """Small pictures and folders for the tests."""
 
+import io
+import zlib
+
 import numpy as np
 from PIL import Image
 
@@ -8,6 +11,16 @@ def photo(width=60, height=40, seed=0):
     """A smooth colour picture without symmetries."""
     knots = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
     return Image.fromarray(knots).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def png_chunk(kind, body):
+    return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
 
 
 def fill(folder, names):

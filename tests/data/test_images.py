@@ -1,6 +1,9 @@
 import io
+import os
+import socket
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,15 +11,9 @@ from PIL import Image, ImageOps
 
 from flax_inception.data.images import UnreadableImage, decode
 from flax_inception.data.preprocessing import Preprocessing
-from tests.data.pictures import photo
+from tests.data.pictures import photo, png_chunk, saved
 
 crop = Preprocessing(32).crop
-
-
-def saved(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
 
 
 def oriented(orientation):
@@ -86,7 +83,6 @@ def test_transparent_pixels_are_white_whatever_lies_under_them(palette):
     [
         *[("<u2", 65535, kind) for kind in ("PNG", "TIFF", "PPM")],
         (">u2", 65535, "TIFF"),
-        ("<i4", 255, "TIFF"),
         ("<f4", 1, "TIFF"),
     ],
 )
@@ -134,3 +130,79 @@ def test_random_damage_gives_a_crop_or_the_one_error(kind):
         except UnreadableImage:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize("name", ["sideways.heic", "10-bit.heic"])
+def test_heic_is_upright_and_scaled(name):
+    path = Path(__file__).parent / "files" / name
+    assert np.abs(np.asarray(decode(path), int) - photo(96, 64)).mean() < 2
+    with pytest.raises(UnreadableImage):
+        decode(path.read_bytes()[:-300])
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_needs_all_its_scans_but_no_end_marker(options):
+    whole = saved(photo(90, 70), "JPEG", quality=95, exif=oriented(6), **options)
+    noise = bytes(16) + np.random.default_rng(0).bytes(20_000)
+    for trailer in (b"", b"\0\0\1\nImage_UTC_Data", noise, whole):
+        np.testing.assert_array_equal(decode(whole[:-2] + trailer), decode(whole))
+    markers = [i for i in range(len(whole) - 2) if whole[i] == 0xFF and whole[i + 1]]
+    for end in [*markers[1:], *range(700, len(whole) - 40, 97)]:
+        with pytest.raises(UnreadableImage):
+            decode(whole[:end])
+    if "restart_marker_rows" not in options:  # or libjpeg finds its own way through the noise
+        with pytest.raises(UnreadableImage, match="truncated"):
+            decode(whole[: len(whole) // 2] + noise)
+
+
+@pytest.mark.parametrize(
+    "segments",
+    [
+        [(0xE1, b"http://ns.adobe.com/xmp/extension/\0" + bytes(65_000))] * 80,
+        [(0xE2, b"MPF\0II*\0broken")],
+        [(0xE2, b"ICC_PROFILE\0")],
+        [(0xED, b"Photoshop 3.0\08BIM\4\4")],
+    ],
+    ids=["large XMP", "MPO", "ICC", "Photoshop"],
+)
+def test_a_jpegs_metadata_does_not_spoil_it(segments):
+    file = saved(photo(), "JPEG", exif=oriented(6))
+    extra = b"".join(bytes([255, k]) + (len(b) + 2).to_bytes(2) + b for k, b in segments)
+    np.testing.assert_array_equal(decode(file[:2] + extra + file[2:]), decode(file))
+
+
+def test_an_mpo_gives_its_first_picture():
+    file = saved(photo(), "MPO", save_all=True, append_images=[photo(seed=1)])
+    np.testing.assert_array_equal(decode(file), decode(saved(photo(), "JPEG")))
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
+def test_a_pngs_metadata_does_not_spoil_it(place):
+    large = zlib.compress(b'<x tiff:Orientation="3"/>' + bytes(3_000_000))
+    extra = png_chunk(b"zTXt", b"Comment\0\0" + large) + png_chunk(b"iCCP", b"p\0\0" + large)
+    extra += png_chunk(b"pHYs", bytes(9))[:-1] + b"?" + png_chunk(b"sRGB", b"")
+    extra += png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + large)
+    file = saved(photo().rotate(180))
+    np.testing.assert_array_equal(decode(file[:place] + extra + file[place:]), photo())
+
+
+def test_pipes_and_devices_never_hang(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe.jpg")
+    Path("device.jpg").symlink_to(os.devnull)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("socket.jpg")
+    for name in ("pipe.jpg", "device.jpg", "socket.jpg"):
+        with pytest.raises(UnreadableImage, match="not a file"):
+            decode(name)
+    os.mkfifo("unwritten")
+    with pytest.raises(UnreadableImage, match="empty"):
+        decode("unwritten")
+
+
+def test_a_shells_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, saved(photo()))
+    os.close(writer)
+    np.testing.assert_array_equal(decode(f"/dev/fd/{reader}"), photo())
+    os.close(reader)

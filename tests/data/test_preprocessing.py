@@ -1,12 +1,18 @@
+import io
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
+from flax_inception.data.augmentation import PAPER, Augmentation, draw
 from flax_inception.data.crops import crops
+from flax_inception.data.images import UnreadableImage
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.errors import UserError
-from tests.data.pictures import photo
+from tests.data.pictures import photo, saved
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -111,3 +117,62 @@ def test_another_number_of_crops_is_refused():
 def test_wrong_settings_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         Preprocessing(**{"size": 32} | settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": True},
+        {"crop_fraction": "0.9"},
+        {"crop_fraction": True},
+        {"mean": "0.5"},
+        {"mean": (0.5, np.nan, 0.5)},
+        {"std": (True, True, True)},
+        {"bgr": "no"},
+        {"white": np.inf},
+        {"white": 0},
+        {"flip": "no"},
+        {"shift": 1.5},
+        {"erase": True},
+        {"max_aspect": np.nan},
+    ],
+    ids=str,
+)
+def test_a_setting_of_the_wrong_type_is_refused(settings):
+    (name,) = settings
+    made = Augmentation() if hasattr(Augmentation, name) else Preprocessing(32)
+    with pytest.raises(UserError, match=f"{name} must"):
+        replace(made, **settings)
+
+
+def test_settings_are_kept_as_they_were_handed_over():
+    mean, std = np.array([0.25]), [np.float32(0.5)]
+    made = Preprocessing(np.int64(8), mean=mean, std=std, bgr=np.False_, white=np.uint16(4095))
+    mean[0] = std[0] = 9
+    assert repr(made) == repr(Preprocessing(8, mean=(0.25,), std=(0.5,), white=4095.0))
+    assert repr(Augmentation(flip=np.True_, shift=np.int8(2))) == repr(
+        Augmentation(flip=True, shift=2)
+    )
+
+
+@pytest.mark.parametrize("channels", [2, 4, 6])
+def test_channels_that_are_data_are_each_treated_as_grey(channels):
+    grey, data = (Preprocessing(16, mean=[0.5] * n, std=[0.5] * n) for n in (1, channels))
+    bands = [np.asarray(photo(seed=seed).convert("L")) for seed in range(channels)]
+    array, file = np.dstack(bands), io.BytesIO()
+    tifffile.imwrite(file, np.stack(bands), photometric="minisblack", planarconfig="separate")
+    pictures = [array, file.getvalue()]
+    if channels < 5:
+        pictures += [Image.fromarray(array), saved(Image.fromarray(array))]
+    expected = np.concatenate([crops(band, grey, 10) for band in bands], -1)
+    for picture in pictures:
+        np.testing.assert_array_equal(crops(picture, data, 10), expected)
+
+    draws, geometric = draw(0, 0, 1)[0], replace(PAPER, photometric=0)
+    expected = np.dstack([geometric.crop(band, grey, draws) for band in bands])
+    np.testing.assert_allclose(geometric.crop(array, data, draws).astype(int), expected, atol=1)
+    assert PAPER.crop(array, data, draws).shape == data.shape
+    with pytest.raises(UnreadableImage, match=f"takes {channels} channels, but it has 3"):
+        data.crop(photo())
+    with pytest.raises(UnreadableImage, match="has 6 channels"):
+        grey.crop(np.zeros((9, 9, 6), np.uint8))

@@ -1,0 +1,1 @@
+"""Image files, read as their headers declare them, in bounded memory."""
