@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import loky
-import platformdirs
 
-CACHE_BYTES = 2**31
+from .cache import keep_compiled_programs
+from .fork import check_not_forked as check_not_forked
+
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # Each setting's variable, its number in malloc.h, and our value.
 MALLOC = {
@@ -69,8 +70,4 @@ def setup(devices: int | None = None) -> None:
     _keep_scratch_memory()
     with suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", devices or cores())
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = platformdirs.user_cache_path("flax-inception") / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+    keep_compiled_programs()
