@@ -23,7 +23,7 @@ class AveragePool(nn.Module):
 
     size: int
     stride: int
-    padding: int = 0
+    padding: Padding = 0
     count_padding: bool = True
 
     @nn.nowrap

@@ -1,6 +1,10 @@
 """The geometry that convolutions and pools share."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Integral
+from operator import index
+from typing import Any, NamedTuple
 
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -8,13 +12,37 @@ from jax.typing import DTypeLike
 from ..errors import UserError
 
 Pair = tuple[int, int]
-# Pixels on both sides, as in PyTorch; TensorFlow's "same"; or PyTorch's unpadded ceil mode.
-Padding = int | Pair | Literal["same", "ceil"]
+# Pixels on all sides; for rows and for columns, each as a number or as (before, after); Flax's
+# "SAME" or "VALID"; or "ceil", PyTorch's unpadded ceil mode.
+Padding = int | Sequence[int | Sequence[int]] | str
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
-def pair(value: int | Pair) -> Pair:
-    return (value, value) if isinstance(value, int) else value
+def pair(value: Any) -> Pair:
+    first, second = (value, value) if isinstance(value, Integral) else value
+    return index(first), index(second)
+
+
+def _sides(padding: Any, axis: int, length: int, span: int, stride: int) -> Pair:
+    """The pixels before and after one axis."""
+    if isinstance(padding, str):
+        total = max(span - 1 - (length - 1) % stride, 0)
+        named = {
+            "same": (total // 2, total - total // 2),
+            "valid": (0, 0),
+            "ceil": (0, (span - length) % stride),
+        }
+        if padding.lower() in named:
+            return named[padding.lower()]
+    else:
+        with suppress(TypeError, ValueError):
+            rows, columns = (padding, padding) if isinstance(padding, Integral) else padding
+            if min(sides := pair((rows, columns)[axis])) >= 0:
+                return sides
+    raise UserError(
+        'The padding is "SAME", "VALID", "ceil", a number of pixels, (rows, columns) or '
+        f"((top, bottom), (left, right)), not {padding!r}."
+    )
 
 
 class Window(NamedTuple):
@@ -32,16 +60,9 @@ class Window(NamedTuple):
         if len(shape) != 4:
             raise UserError(f"Expected [batch, height, width, channels], but got shape {shape}.")
 
-        def sides(axis: int) -> Pair:
-            length, span = shape[1 + axis], pair(size)[axis]
-            if padding == "ceil":
-                return 0, (span - length) % stride
-            if padding == "same":
-                total = max(span - 1 - (length - 1) % stride, 0)
-                return total // 2, total - total // 2
-            return pair(pair(padding)[axis])
-
-        window = cls(pair(size), stride, (sides(0), sides(1)))
+        size = pair(size)
+        rows, columns = (_sides(padding, i, shape[1 + i], size[i], stride) for i in range(2))
+        window = cls(size, stride, (rows, columns))
         if min(window.output(shape)) < 1:
             raise UserError(
                 f"A {shape[1]}x{shape[2]} input is too small for a "
