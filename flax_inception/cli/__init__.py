@@ -1,36 +1,23 @@
-"""The command line. Each command imports JAX only when it runs, so that `--help` is quick."""
+"""The command line."""
 
+import io
 import sys
 from collections.abc import Sequence
 
-import typer
-
 from ..errors import UserError
-from ..reports.text import printable
-from . import compare, embed, evaluate, export, predict, summary, train
-
-app = typer.Typer(
-    help="Train, run, port and measure the Inception networks.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    train.train,
-    evaluate.evaluate,
-    predict.predict,
-    embed.embed,
-    summary.summary,
-    compare.compare,
-    export.export,
-):
-    app.command()(command)
+from .signals import stopping_at_once
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake, or the system's refusal, ends it with one message."""
-    try:
-        app(arguments, prog_name="flax-inception")
-    except (UserError, OSError) as error:
-        sys.exit("\n".join(map(printable, f"Error: {error}".split("\n"))))
+    with stopping_at_once(until_exit=arguments is None):  # first, since imports take a while
+        from ..reports.text import printable
+        from .commands import app
+
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # names may hold what its encoding lacks
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            app(arguments, prog_name="flax-inception")
+        except (UserError, OSError) as error:
+            sys.exit("\n".join(map(printable, f"Error: {error}".split("\n"))))
