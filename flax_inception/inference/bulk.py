@@ -11,6 +11,9 @@ from ..data.batches import Batch, eval_batches
 from ..data.images import UnreadableImage
 from ..data.preprocessing import Preprocessing
 from ..data.sources import Source
+from ..errors import UserError
+from ..runtime import check_not_forked
+from .compile import Compiled
 
 # Told after each batch how many pictures are done, of how many, and which could not be read.
 # Unreadable calibration images are told first, with none done.
@@ -37,6 +40,12 @@ def warn(done: int, total: int, unreadable: Sequence[str]) -> None:
         warnings.warn(f"Left out {message}", stacklevel=2)
 
 
+def finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise UserError("The model's outputs are not finite: its weights are damaged.")
+    return values
+
+
 def batch_size(image_size: int, crops: int) -> int:
     """Pictures a call: enough to fill every device, and to hide the call's own cost."""
     a_device = 16 if jax.default_backend() == "cpu" else 128
@@ -45,7 +54,7 @@ def batch_size(image_size: int, crops: int) -> int:
 
 
 def stream(
-    run: Callable[[np.ndarray], Any],
+    run: Compiled,
     preprocessing: Preprocessing,
     source: Source,
     size: int,
@@ -57,18 +66,19 @@ def stream(
     Threads decode ahead, and each batch is dispatched before the last one's results are fetched,
     so the device never waits. The last batch stays padded: a new shape would compile again.
     """
+    check_not_forked()
     size = min(size, max(len(source), 1))
 
     def fetch(batch: Batch, result: Any) -> Outputs:
         if watch:
             watch(int(batch.indices[-1]) + 1, len(source), batch.unreadable)
         values = np.asarray(result).reshape(size, crops, *result.shape[1:])
-        kept = (array[batch.mask] for array in (batch.indices, batch.labels, values))
-        return Outputs(*kept, batch.unreadable)  # type: ignore[call-arg]
+        indices, labels, values = (a[batch.mask] for a in (batch.indices, batch.labels, values))
+        return Outputs(indices, labels, finite(values), batch.unreadable)
 
     running = None
     for batch in eval_batches(source, preprocessing, size, views=crops):
-        earlier, running = running, (batch, run(preprocessing.normalise(batch.images)))
+        earlier, running = running, (batch, run.dispatch(preprocessing.normalise(batch.images)))
         if earlier:
             yield fetch(*earlier)
     if running:

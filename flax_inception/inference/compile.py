@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 from ..errors import UserError
 from ..layers.preparing import RANGES
 from ..ops.derivatives import without_derivative
-from ..runtime import compiler_options
+from ..runtime import check_not_forked, compiler_options
 from .functions import Inference, Precision, Variables
 from .stages import Stage
 
@@ -42,6 +42,7 @@ def compile_network(
     output: str = "logits",
 ) -> "Compiled":
     """A function from any number of preprocessed images to the activation named `output`."""
+    check_not_forked()
     network = Inference(module, precision, output, jax.default_backend())
     variables = jax.device_put(variables)
     if precision == "int8":
@@ -97,9 +98,14 @@ class Compiled:
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def __call__(self, images: Images) -> Array:
+        check_not_forked()
+        return self.dispatch(_copy(images))
+
+    def dispatch(self, images: Images) -> Array:
+        """For a batch that nobody will write to: the devices read it after this returns."""
         if not len(images):
             one = np.zeros((1, *images.shape[1:]), np.float32)
-            return jnp.zeros((0, *jax.eval_shape(self, one).shape[1:]))
+            return jnp.zeros((0, *jax.eval_shape(self._inline, one).shape[1:]))
         if isinstance(images, jax.core.Tracer):
             return self._inline(images)
         program, count = self._program(images.shape), len(images)
@@ -131,6 +137,15 @@ class Compiled:
         while share >= 2 * usual and -count % (share * devices) > count / 8:  # too much padding
             share //= 2
         return share
+
+
+def _copy(images: Images) -> Images:
+    """The batch as it is now. Even a JAX array may share NumPy's or PyTorch's memory."""
+    if isinstance(images, jax.core.Tracer):
+        return images
+    if isinstance(images, Array):
+        return jax.block_until_ready(jax.device_put(images, may_alias=False))
+    return np.array(images, order="C")
 
 
 def _on_one_device(parts: list[Array]) -> list[Array]:
