@@ -31,6 +31,8 @@ def summary(
     from ..cost import count
     from ..reports import summary as report
 
+    if plot:
+        report.FIGURE.check(plot)
     summaries = []
     for name, network in [(name, models.create(name)) for name in names]:
         side = image_size or network.image_size

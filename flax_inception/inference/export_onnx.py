@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -41,6 +42,15 @@ def to_onnx(model: Model) -> bytes:
         ).SerializeToString()
     _check(graph, model)
     return graph
+
+
+def is_our_onnx(path: Path) -> bool:
+    """Whether the graph has our converter, input and output."""
+    import onnx
+
+    model = onnx.load_model_from_string(path.read_bytes())
+    names = [value.name for value in (*model.graph.input, *model.graph.output)]
+    return model.producer_name == "jax2onnx" and names == ["images", "logits"]
 
 
 def _check(graph: bytes, model: Model) -> None:

@@ -2,32 +2,28 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ..errors import UserError
 from ..inference.classifier import Prediction
 from ..inference.explain import activation_maps
 from ..inference.model import Model
-from ..weights.atomic import replacing
+from .figures import ACCENT, FigureKind
 from .text import printable
 
 MOST_PHOTOS = 48
 MOST_BARS = 10
-SIGNATURE = "flax-inception"
+FIGURE = FigureKind(inches=9, dpi=90)
 
 
 def check_drawable(path: Path, photos: int) -> None:
-    """Refuse before any work. `--explain *.png` must not draw over the first photo."""
+    """Refuse before any work."""
     if photos > MOST_PHOTOS:
         raise UserError(f"One picture holds at most {MOST_PHOTOS} photos, not {photos:,}.")
-    with suppress(OSError), Image.open(path.expanduser()) as existing:
-        if existing.info.get("Software") != SIGNATURE:
-            raise UserError(f"{path} is an image that --explain did not draw. Name a new file.")
+    FIGURE.check(path)
 
 
 def draw_explanation(
@@ -38,10 +34,11 @@ def draw_explanation(
 
     files = [file for file, _ in results]
     maps = activation_maps(model, files, [predictions[0].index for _, predictions in results])
-    figure = Figure(figsize=(9, 2.8 * len(results)), layout="constrained")
+    figure = Figure(figsize=(FIGURE.inches, 2.8 * len(results)), layout="constrained")
     rows = figure.subplots(len(results), 3, squeeze=False, width_ratios=(1, 1, 1.3))
     for (photo, heat, bars), (file, predictions), cells in zip(rows, results, maps, strict=True):
         crop = model.preprocessing.crop(file)
+        crop = crop[..., : 3 if crop.shape[2] >= 3 else 1]  # a model may take other bands too
         for axes, title in ((photo, Path(file).name), (heat, predictions[0].label)):
             axes.imshow(np.broadcast_to(crop, (*crop.shape[:2], 3)))
             axes.set_title(_short(title, 30), fontsize="medium", parse_math=False)
@@ -49,14 +46,12 @@ def draw_explanation(
         extent = photo.images[0].get_extent()
         heat.imshow(cells, cmap="inferno", alpha=0.6, interpolation="bicubic", extent=extent)
         _draw_bars(bars, predictions[:MOST_BARS])
-    with replacing(path) as draft:
-        metadata = {"Software": SIGNATURE} if draft.suffix.lower() == ".png" else None
-        figure.savefig(draft, dpi=90, metadata=metadata)
+    FIGURE.save(figure, path)
 
 
 def _draw_bars(axes: Any, predictions: list[Prediction]) -> None:
     for row, (_, label, probability) in enumerate(predictions):
-        axes.barh(row, probability, height=0.8, color="#f0a24b" if row == 0 else "#a9c8e6")
+        axes.barh(row, probability, height=0.8, color=ACCENT if row == 0 else "#a9c8e6")
         axes.text(0.02, row, _short(label, 28), va="center", parse_math=False)
         axes.text(0.98, row, f"{probability:.1%}", va="center", ha="right")
     axes.set(xlim=(0, 1), ylim=(max(len(predictions), 5) - 0.5, -0.5))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..weights.atomic import replacing
-from .text import csv_rows
+from .text import FEATURES, csv_rows
 
 VERSION = 1
 Rows = Iterable[tuple[str, np.ndarray]]
@@ -21,7 +21,7 @@ def write_features(path: Path, rows: Rows) -> int:
 
 def _write_csv(path: Path, rows: Rows) -> int:
     count = 0
-    with csv_rows(path) as write:
+    with csv_rows(path, FEATURES) as write:
         for count, (name, features) in enumerate(rows, start=1):
             if count == 1:
                 write(["path", *(f"feature_{number}" for number in range(len(features)))])
@@ -32,7 +32,7 @@ def _write_csv(path: Path, rows: Rows) -> int:
 def _write_npz(path: Path, rows: Rows) -> int:
     """An array's header states its length, so the features wait on disk until that is known."""
     names = []
-    with replacing(path) as draft, draft.with_suffix(".rows").open("w+b") as waiting:
+    with replacing(path, _is_our_npz) as draft, draft.with_suffix(".rows").open("w+b") as waiting:
         for name, features in rows:
             names.append(name)
             waiting.write(features.astype("<f4").tobytes())
@@ -47,3 +47,8 @@ def _write_npz(path: Path, rows: Rows) -> int:
             waiting.seek(0)
             shutil.copyfileobj(waiting, member)
     return len(names)
+
+
+def _is_our_npz(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist() == ["version.npy", "paths.npy", "features.npy"]

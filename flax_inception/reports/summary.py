@@ -10,7 +10,9 @@ from rich import box
 from rich.table import Column, Table
 
 from ..cost import Cost, LayerCost
-from ..weights.atomic import replacing
+from .figures import ACCENT, FigureKind
+
+FIGURE = FigureKind(inches=12, dpi=110)
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def plot(summaries: list[Summary], path: str | os.PathLike[str]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    figure = Figure(figsize=(12, 1.4 + 0.6 * len(summaries)), layout="constrained")
+    figure = Figure(figsize=(FIGURE.inches, 1.4 + 0.6 * len(summaries)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     measures = (("params", "Parameters"), ("macs", "Multiply-adds (MACs) an image"))
     for axes, (measure, title) in zip(panels, measures, strict=True):
@@ -85,8 +87,7 @@ def plot(summaries: list[Summary], path: str | os.PathLike[str]) -> None:
     panels[0].set_yticks(range(len(summaries)), [summary.name for summary in summaries])
     panels[0].invert_yaxis()
     figure.supxlabel("Share of each total, by the grid that a stage puts out", fontsize="medium")
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=110)
+    FIGURE.save(figure, path)
 
 
 def _draw_bar(axes: Any, row: int, summary: Summary, measure: str) -> None:
@@ -98,7 +99,7 @@ def _draw_bar(axes: Any, row: int, summary: Summary, measure: str) -> None:
         share = sum(getattr(stage, measure) for stage in stages) / total
         # The colour follows the reduction from the input, so that it means the same in every bar.
         halvings = math.log2(summary.input_shape[0] / grid[0]) if grid else None
-        colour = "#f0a24b" if halvings is None else colormaps["Blues"](0.15 + halvings / 10)
+        colour = ACCENT if halvings is None else colormaps["Blues"](0.15 + halvings / 10)
         axes.barh(row, share, left=start, height=0.7, color=colour, edgecolor="white")
         label = _size(grid) or "dense"
         if share > 0.016 * len(label):

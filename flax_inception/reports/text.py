@@ -5,11 +5,15 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from ..weights.atomic import replacing
 
 # Control characters, overrides of the writing direction, and bytes that were not valid in a name.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# The first line of each kind of table, by which an earlier one is known.
+PREDICTIONS = b'"path","rank","index","label","probability"'
+FEATURES = rb'"path"(,"feature_\d+")+'
 
 
 def printable(text: str) -> str:
@@ -18,10 +22,20 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def csv_rows(path: str | os.PathLike[str]) -> Iterator[Callable[[Iterable[object]], None]]:
-    """Give a function that adds a row. The file appears when the block ends without an error."""
+def csv_rows(
+    path: str | os.PathLike[str], header: bytes = PREDICTIONS
+) -> Iterator[Callable[[Iterable[object]], None]]:
+    """Give a function that adds a row. The file appears when the block ends without an error.
+
+    It replaces only a table whose first line matches the pattern `header`.
+    """
+
+    def ours(earlier: Path) -> bool:
+        with earlier.open("rb") as file:
+            return bool(re.fullmatch(header, file.readline(2**24).rstrip()))
+
     with (
-        replacing(path) as draft,
+        replacing(path, ours) as draft,
         draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         # Quoted, so that a spreadsheet which splits at semicolons starts no cell inside a name.

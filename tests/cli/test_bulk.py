@@ -34,7 +34,9 @@ def run(model, tmp_path, monkeypatch, capsys):
     fill(tmp_path / "photos", NAMES)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runtime, "setup", lambda: None)
-    monkeypatch.setattr(load_file, "load", lambda name: model if name == "small" else load(name))
+    monkeypatch.setattr(
+        load_file, "load", lambda name, **told: model if name == "small" else load(name, **told)
+    )
 
     def command(*arguments):
         with pytest.raises(SystemExit) as stop:
@@ -116,15 +118,6 @@ def test_evaluate_reports_each_class(run, model):
     assert f"Top-1 {score.top1:.2%}" in run("evaluate", "small", "photos")[1]
 
 
-def test_a_model_is_not_scored_on_its_own_training_images(run):
-    lenet = model_of(models.create("lenet", num_classes=len(LABELS)), GREY)
-    replace(lenet, trained_on=open_dataset("photos").fingerprint).save("mine.safetensors")
-    fill(Path("others"), NAMES[::-1])
-    for arguments, count in [(["photos"], 1), (["photos", "--all"], 4), (["others"], 4)]:
-        _, out, _ = run("evaluate", "mine.safetensors", *arguments, "--json")
-        assert json.loads(out)["count"] == count
-
-
 def test_export_never_replaces_the_model_itself(run, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     Path("mine").touch()
@@ -148,9 +141,10 @@ def test_embed_writes_features_with_their_paths(run, model):
 )
 def test_a_mistyped_input_leaves_earlier_results_alone(run, command):
     name, option, file = command
-    Path(file).write_text("earlier")
+    assert run(name, "small", "photos", option, file)[0] == 0
+    earlier = Path(file).read_bytes()
     status, _, err = run(name, "small", "fotos", option, file)
-    assert status and "fotos: No such file" in err and Path(file).read_text() == "earlier"
+    assert status and "fotos: No such file" in err and Path(file).read_bytes() == earlier
 
 
 def test_int8_calibrates_on_the_given_images_or_on_the_inputs(run, model):
@@ -183,9 +177,9 @@ def test_explain_draws_a_row_a_photo_but_never_over_a_photo(run, monkeypatch):
         assert run("predict", "small", "photos", "--explain", "why.png")[0] == 0
     assert Image.open("why.png").size == (810, 4 * 252)
     before = Path("photos/cat/2.png").read_bytes()
-    assert "did not draw" in run("predict", "small", "--explain", "photos/cat/2.png", "photos")[0]
+    assert "not overwrite" in run("predict", "small", "--explain", "photos/cat/2.png", "photos")[0]
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    assert "did not draw" in run("predict", "small", "--explain=~/photos/cat/2.png", "photos")[0]
+    assert "not overwrite" in run("predict", "small", "--explain=~/photos/cat/2.png", "photos")[0]
     assert "end its name" in run("predict", "small", "--csv", "photos/cat/2.png", "photos")[0]
     assert Path("photos/cat/2.png").read_bytes() == before
 

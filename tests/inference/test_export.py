@@ -88,7 +88,7 @@ def test_the_file_runs_without_this_package_at_any_batch_size(format, tmp_path, 
     np.testing.assert_allclose(one + three, logits_of(model, images), atol=1e-5)
 
     assert json.loads(Path(f"{out}.json").read_bytes()) == {
-        "version": 1,
+        "version": 2,
         "format": format,
         "input_shape": [None, 37, 37, 3],
         "preprocessing": {
@@ -98,6 +98,7 @@ def test_the_file_runs_without_this_package_at_any_batch_size(format, tmp_path, 
             "mean": [0.4, 0.5, 0.6],
             "std": [0.5, 0.5, 0.5],
             "bgr": False,
+            "white": None,
         },
         "labels": list(LABELS),
         "wordnet_ids": None,
@@ -131,6 +132,24 @@ def test_a_users_own_network(module, format, tmp_path):
     exec(LOADERS[format], loaded)
     images = np.random.default_rng(1).standard_normal((3, 48, 48, 3), np.float32)
     np.testing.assert_allclose(loaded["run"](images), logits_of(model, images), atol=1e-5)
+
+
+@pytest.mark.parametrize("module", [fi.create("lenet", num_classes=3), OWN], ids=["ours", "own"])
+def test_stablehlo_asks_for_full_float32_products(module, tmp_path):
+    path, _ = export(model_of(module, 32), tmp_path / "model", "stablehlo")
+    lines = jax.export.deserialize(bytearray(path.read_bytes())).mlir_module().splitlines()
+    for operation in ("stablehlo.convolution", "stablehlo.dot_general"):
+        assert {line.count("HIGHEST") for line in lines if operation in line} == {2}
+
+
+def test_an_export_replaces_an_earlier_one_but_no_other_file(lenet, format, tmp_path):
+    for _ in range(2):
+        export(lenet, tmp_path / "model", format)
+    own = jax.export.export(jax.jit(abs))(1.0).serialize()
+    (tmp_path / "model").write_bytes(own)
+    with pytest.raises(fi.UserError, match="Will not overwrite"):
+        export(lenet, tmp_path / "model", format)
+    assert (tmp_path / "model").read_bytes() == own
 
 
 @pytest.mark.parametrize("fault", ["wrong", "broken"])

@@ -47,3 +47,27 @@ def test_a_place_that_cannot_be_written_is_named_by_the_users_path(tmp_path):
     refusal = pytest.raises(UserError, match=r"Cannot write .*model\.onnx: .*not a writable folder")
     with refusal, replacing(tmp_path / "file" / "model.onnx"):
         pass
+
+
+def test_only_a_recognised_or_empty_file_is_replaced(tmp_path):
+    def ours(path):
+        return int(path.read_text()) > 0  # raises for what it cannot parse
+
+    path = tmp_path / "out"
+    for earlier in ("", "1"):
+        path.write_text(earlier)
+        with replacing(path, ours) as draft:
+            draft.write_text("2")
+        assert path.read_text() == "2"
+    for earlier in ("0", "a photo"):
+        path.write_text(earlier)
+        with pytest.raises(UserError, match="Will not overwrite"), replacing(path, ours):
+            pytest.fail("the work has begun")
+        assert path.read_text() == earlier
+
+
+def test_a_file_that_comes_during_the_work_is_kept(tmp_path):
+    path = tmp_path / "out"
+    with pytest.raises(UserError, match="Will not overwrite"), replacing(path, lambda _: False):
+        path.write_text("mine")
+    assert path.read_text() == "mine"
