@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..weights import storage
 
 LOCK, LEASE = ".lock", ".lease"
-HEARTBEAT_SECONDS, LEASE_SECONDS = 3.0, 24.0
+HEARTBEAT_SECONDS, LEASE_SECONDS = 3.0, 20.0
 
 
 def locked(folder: epath.Path) -> AbstractContextManager[Any]:

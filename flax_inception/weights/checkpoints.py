@@ -6,7 +6,7 @@ and their step. Only what passes that check is ever deleted.
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -161,14 +161,12 @@ class CheckpointWriter:
                 self._run = _run_of(folder)[1]
                 self._scores = self._threads.submit(self._sound_scores, steps(folder))
 
-    def save(
-        self, step: int, model: Mapping[str, Any], state: Mapping[str, Any], top1: float | None
-    ) -> None:
+    def save(self, step: int, model: Tree, state: Tree, top1: float | None) -> None:
         self._wait()
         if jax.process_index() == 0:
-            copies = jax.tree.map(np.array, (model, state))  # the caller may reuse its memory
-            score = None if top1 is None else float(top1)
-            self._saving = self._threads.submit(self._save, Checkpoint(int(step), *copies, score))
+            model, state = jax.tree.map(np.array, (model, state))  # the caller may reuse its memory
+            checkpoint = Checkpoint(int(step), model, state, None if top1 is None else float(top1))
+            self._saving = self._threads.submit(self._save, checkpoint)
 
     def check(self) -> None:
         """Report a failed save or a lost lease, without waiting for a save that is running."""

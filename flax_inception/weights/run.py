@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from etils import epath
@@ -15,7 +15,7 @@ from ..errors import UserError
 from .checkpoints import CHECKPOINTS, DESCRIPTION, FORMAT, DamagedCheckpoint, read_checkpoint, steps
 from .checksums import checked_json, with_checksum
 from .storage import exists, locate, read_whole, write_whole
-from .stored import StoredModel
+from .stored import StoredModel, preprocessing_from_json, preprocessing_to_json
 
 PROVENANCE = "trained_on.json"  # apart from `run.json`, since it has a digest for each image
 
@@ -38,7 +38,7 @@ class Description:
             "format": self.format,
             "architecture": self.architecture,
             "options": self.options,
-            "preprocessing": asdict(self.preprocessing),
+            "preprocessing": preprocessing_to_json(self.preprocessing),
             "labels": self.labels,
             "settings": self.settings,
         }
@@ -85,11 +85,10 @@ def read_description(folder: epath.Path, *, provenance: bool = True) -> Descript
     """Without `provenance`, it reads `run.json` alone, and `trained_on` is empty."""
     file = folder / DESCRIPTION
     with checked_json(read_whole(file) or b"", str(file), "format", FORMAT) as fields:
-        preprocessing = _typed(fields, "preprocessing", dict).items()
         description = Description(
             _typed(fields, "architecture", str | None),
             _typed(fields, "options", dict),
-            Preprocessing(**{k: tuple(v) if isinstance(v, list) else v for k, v in preprocessing}),
+            preprocessing_from_json(_typed(fields, "preprocessing", dict)),
             tuple(_typed(fields, "labels", list)),
             _typed(fields, "settings", dict),
             format=fields["format"],

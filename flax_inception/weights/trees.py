@@ -6,8 +6,10 @@ of what is complete, and differ in that between releases and between disks and b
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,20 +25,16 @@ OBSTACLES = (
 
 
 def write_tree(folder: Path, tree: Mapping[str, Any]) -> None:
-    import orbax.checkpoint as ocp  # slow to import
-
     folder.mkdir()
-    with _plainly_named(folder) as path, closing(ocp.PyTreeCheckpointHandler()) as handler:
-        handler.save(path, args=ocp.args.PyTreeSave(tree))
+    with _plainly_named(folder) as path, _handler() as handler:
+        handler.save(path, tree)
         handler.finalize(path)
     (folder / COMMITTED).touch()  # for those who open it with a checkpointer
 
 
 def read_tree(folder: Path) -> dict[str, Any]:
-    import orbax.checkpoint as ocp
-
     list(folder.iterdir())  # Orbax would call a forbidden folder missing
-    with _plainly_named(folder) as path, closing(ocp.PyTreeCheckpointHandler()) as handler:
+    with _plainly_named(folder) as path, _handler() as handler:
         return handler.restore(path)
 
 
@@ -46,6 +44,30 @@ def is_damage(cause: BaseException) -> bool:
         return isinstance(cause, FileNotFoundError | NotADirectoryError | IsADirectoryError)
     misread = isinstance(cause, ValueError | LookupError | TypeError | AttributeError)
     return misread and not str(cause).startswith(OBSTACLES)
+
+
+@contextmanager
+def _handler() -> Iterator[Any]:
+    import orbax.checkpoint as ocp  # slow to import
+
+    try:
+        with closing(ocp.PyTreeCheckpointHandler()) as handler:
+            yield handler
+    except Exception:
+        _ignore_late_arrays()
+        raise
+
+
+@cache
+def _ignore_late_arrays() -> None:
+    """When one array fails, Orbax closes its event loop, and the others each print a traceback."""
+    usual = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
+
+    sys.unraisablehook = hook
 
 
 @contextmanager

@@ -65,7 +65,6 @@ def test_a_folder_starts_afresh_only_if_it_has_no_checkpoint_of_any_name(folder)
     assert run.read_description(folder) == DESCRIPTION
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's writes
 def test_a_full_disk_gets_a_message_and_loses_nothing(folder, monkeypatch):
     settings = {"steps": 4, "devices": 1, "checkpoint_every": 2}
     finished = train("toy", "digits", folder, **settings)
