@@ -59,7 +59,8 @@ def unwrapped(folder: Folder) -> Folder:
     inner = unwrapped(only := inside[0])
     if len(contents(inner)) > 1:
         return inner
-    wraps = names_no_class(only) or only.name.lower() == folder.name.lower()
+    annotated = any(isinstance(entry, Folder) and is_annotation(entry) for entry in only.entries)
+    wraps = annotated or names_no_class(only) or only.name.lower() == folder.name.lower()
     return inner if wraps and contents(inner) else folder
 
 

@@ -1,5 +1,6 @@
 """The classes and splits of a folder of images, as its names tell them."""
 
+import csv
 import os
 import re
 import unicodedata
@@ -167,7 +168,7 @@ def _list(roots: list[Folder]) -> list[Files]:
 
 def _read_labels(table: Path, paths: list[str]) -> Files:
     lines = table.read_text("utf-8-sig", "replace").splitlines()
-    rows = (line.split("\t" if "\t" in line else None) for line in lines)
+    rows = csv.reader(lines, csv.excel_tab)
     labels = {row[0].strip(): row[1].strip() for row in rows if len(row) > 1}
     files: Files = defaultdict(list)
     for path in paths:

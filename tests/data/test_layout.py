@@ -76,6 +76,7 @@ def test_an_archive_gives_its_true_classes_and_splits(tmp_path, splits, others):
         (["train/1.jpg", "test/2.jpg"], "no class folders"),
         (["train/train/cat.1.jpg", "test1/test1/1.jpg"], "no class folders"),
         (["images/1.jpg", "annotations/trimaps/1.png"], "no class folders"),
+        (["x/images/1.jpg", "x/annotations/1.xml"], "no class folders"),
         ([*pets("train"), "test/1.jpg"], "not in class folders.*train as the data"),
         ([*pets("train"), "test/test/1.jpg"], "not in class folders"),
         ([*pets("train"), "val/images/1.jpg"], "not in class folders"),

@@ -59,8 +59,9 @@ def _header(image: ImageFile, pixel_bytes: int) -> Header:
 def _ppm(file: IO[bytes]) -> Header:
     image = _open("Ppm", file)
     codec, _, offset, options = image.tile[0]
-    scaled = codec != "raw" and isinstance(options, tuple)
-    maxval = options[-1] if scaled else 65535 if image.mode == "I" else 255  # type: ignore[index]
+    maxval = 65535 if image.mode == "I" else 255
+    if codec != "raw" and isinstance(options, tuple):
+        maxval = options[-1]
     if maxval < 256:
         return _header(image, 12 if image.mode == "F" else 4)
     shape = (image.height, image.width, len(image.getbands()))
