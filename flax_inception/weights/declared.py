@@ -3,8 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from ..errors import UserError
 from . import imagenet
 from .labels import labels_among
 from .pytorch import to_numpy
-from .recognise import RELEASED, unwrapped
+from .recognise import RELEASED
 
 Settings = dict[str, Any]
 
@@ -24,14 +26,10 @@ SECTIONS = (
     *("hyper_parameters", "datamodule_hyper_parameters", "hparams", "args", "config", "cfg"),
     *("meta", "metadata", "data", "dataset", "model", "preprocessing"),
 )
-NAMES = {
-    "size": ("input_size", "img_size", "image_size", "val_crop_size", "crop_size"),
-    "mean": ("mean", "img_mean", "image_mean", "norm_mean"),
-    "std": ("std", "img_std", "image_std", "norm_std"),
-    "crop_fraction": ("crop_pct", "crop_fraction"),
-    "interpolation": ("interpolation",),
-    "crop_mode": ("crop_mode",),
-}
+SIZES = ("val_crop_size", "crop_size", "input_size", "img_size", "image_size")
+MEANS = ("mean", "img_mean", "image_mean", "norm_mean")
+STDS = ("std", "img_std", "image_std", "norm_std")
+CROPS = ("crop_pct", "crop_fraction")
 # The files that timm's config.json and its train.py's args.yaml describe.
 CONFIGS = {
     "config.json": r"model\.safetensors|pytorch_model\.(bin|pth)|model\.pth",
@@ -52,32 +50,30 @@ class Declared:
     pretrained: bool = False  # whether training started from released weights
 
 
-def declared_in(entries: Mapping[str, Any], architecture: str) -> Declared:
+def declared_in(entries: Mapping[str, Any], architecture: str, classes: int) -> Declared:
     """What a checkpoint's entries say, with what their library would assume for the rest."""
     settings: Settings = {}
     for section in _sections(entries):
-        settings = {k: v for k, v in section.items() if v is not None and _is_set(v)} | settings
-    fields = _preprocessing(settings)
+        settings = {name: value for name, value in section.items() if value is not None} | settings
+    fields, labels = _preprocessing(settings), labels_among(settings)
     transform_input = settings.get("transform_input")
     args = _as_mapping(entries.get("args"))
     if config := _as_mapping(entries.get("pretrained_cfg")):
-        settings, fields, transform_input = (
-            config | settings,
-            _preprocessing(config) | fields,
-            False,
-        )
-    elif "crop_pct" in args or (entries.get("version") == 2 and "arch" in entries):  # timm's
+        fields, transform_input = _preprocessing(config) | fields, False
+        if config.get("num_classes", classes) == classes:  # or they name a head that is gone
+            labels = labels or labels_among(config)
+    elif args and ("crop_pct" in args or (entries.get("version") == 2 and "arch" in entries)):
         fields = _timm_defaults(str(args.get("model")), architecture) | fields
-        transform_input = False if args else None
+        transform_input = False
     elif {"val_crop_size", "val_resize_size"} <= args.keys():  # torchvision's reference script
         fields = IMAGENET | _crop(args["val_crop_size"], args["val_resize_size"]) | fields
         transform_input = bool(args.get("weights"))
-    starts = (settings.get(name) for name in ("pretrained", "use_pretrained", "weights"))
+    starts = map(settings.get, ("pretrained", "use_pretrained", "weights"))
     return Declared(
-        labels_among(settings),
+        labels,
         fields,
         transform_input if isinstance(transform_input, bool) else None,
-        any(start is True or isinstance(start, str) for start in starts),
+        any(start for start in starts if isinstance(start, bool | str)),
     )
 
 
@@ -87,30 +83,30 @@ def config_beside(path: Path, architecture: str, classes: int) -> Settings:
         file = path.with_name(name)
         if not (re.fullmatch(described, path.name) and file.is_file()):
             continue
+        parse: Callable[[bytes], Any] = json.loads if file.suffix == ".json" else yaml.safe_load
         try:
-            config = dict(
-                (json.loads if name.endswith("json") else yaml.safe_load)(file.read_bytes())
-            )
+            config = dict(parse(file.read_bytes()))
         except (ValueError, TypeError, yaml.YAMLError) as error:
             raise UserError(f"Cannot read {file}, which describes {path.name}: {error}") from error
         named = _timm_name(str(config.get("architecture") or config.get("model") or architecture))
-        if named.partition(".")[0] in (
-            architecture,
-            architecture.removesuffix("_torchvision"),
-        ) and config.get("num_classes") in (None, classes):
-            return config if name.endswith("json") else {"args": config}
+        same = named.partition(".")[0] in (architecture, architecture.removesuffix("_torchvision"))
+        if same and config.get("num_classes") in (None, classes):
+            return config if file.suffix == ".json" else {"args": config}
     return {}
 
 
-def _sections(entries: Mapping[str, Any], depth: int = 0) -> Iterator[Mapping[str, Any]]:
-    """The entries, then the settings nested in them."""
-    yield entries
-    for name in SECTIONS if depth < 3 else ():
-        yield from _sections(_as_mapping(entries.get(name)), depth + 1)
-    if state := _as_mapping(entries.get("state_dict")):  # a wrapper's own normalisation
-        yield {
-            unwrapped(key): value for key, value in state.items() if key.endswith(("mean", "std"))
-        }
+def _sections(entries: Mapping[str, Any]) -> Iterator[Settings]:
+    """The entries, the settings nested in them, and then a wrapper's own `mean` and `std`."""
+    # A lone number called mean, outside any settings, is as likely a score.
+    yield {k: v for k, v in entries.items() if not (k in IMAGENET and isinstance(v, Real))}
+    level = [entries]
+    for _ in range(3):
+        nested = [_as_mapping(section.get(name)) for section in level for name in SECTIONS]
+        level = [section for section in nested if section]
+        yield from map(dict, level)
+    for state in (_as_mapping(entries), _as_mapping(entries.get("state_dict"))):
+        leaves = {key.rpartition(".")[2]: value for key, value in state.items()}
+        yield {name: leaves[name] for name in IMAGENET if getattr(leaves.get(name), "ndim", 0)}
 
 
 def _as_mapping(value: Any) -> Settings:
@@ -118,33 +114,34 @@ def _as_mapping(value: Any) -> Settings:
     return {key: entry for key, entry in entries.items() if isinstance(key, str)}
 
 
-def _is_set(value: Any) -> bool:
-    return not isinstance(value, str) or bool(value)  # timm's scripts default to ""
-
-
 def _preprocessing(settings: Mapping[str, Any]) -> Settings:
-    fields: Settings = {}
-    for name, aliases in NAMES.items():
-        if (
-            value := next((settings[a] for a in aliases if settings.get(a) is not None), None)
-        ) is None:
-            continue
-        if name in ("interpolation", "crop_mode"):
-            fields |= {name: value.lower()} if isinstance(value, str) and value else {}
-        elif (numbers := np.ravel(to_numpy(value))).dtype.kind in "fiuV" and numbers.size:
-            # By its shortest digits, so that a float32 tensor's 0.485 is 0.485.
-            fields[name] = [float(str(number)) for number in numbers]
-    if sides := fields.pop("size", None):  # N, (H, W), (C, H, W) or (H, W, C)
+    """The fields of a `Preprocessing` among these settings."""
+    fields: Settings = {
+        name: value.lower()
+        for name in ("interpolation", "crop_mode")
+        if isinstance(value := settings.get(name), str) and value
+    }
+    sides, mean, std, crop = (
+        next(filter(None, (_numbers(settings.get(alias)) for alias in aliases)), [])
+        for aliases in (SIZES, MEANS, STDS, CROPS)
+    )
+    if sides:  # N, (H, W), (C, H, W) or (H, W, C)
         sides = sides[:2] if len(sides) == 3 and sides[2] <= 4 else sides[-2:]
         fields |= {"size": int(sides[0]), "width": int(sides[-1])}
-    if "crop_fraction" in fields:
-        fields["crop_fraction"] = fields["crop_fraction"][0]
-    if not {"mean", "std"} <= fields.keys() and "crop_pct" not in settings:
-        return {name: value for name, value in fields.items() if name not in ("mean", "std")}
-    # pretrainedmodels says which range its mean is for. Others' means above 1 speak for themselves.
-    if max(fields.get("mean", [0])) > 1 or settings.get("input_range") in ([0, 255], (0, 255)):
-        fields |= {k: [x / 255 for x in fields[k]] for k in fields.keys() & {"mean", "std"}}
+    if crop:
+        fields["crop_fraction"] = crop[0]
+    white = 255 if any(value > 1 for value in mean) else 1  # only pixels up to 255 have such a mean
+    for name, values in {"mean": mean, "std": std}.items():
+        fields |= {name: [value / white for value in values]} if values else {}
     return fields | ({"bgr": True} if settings.get("input_space") == "BGR" else {})
+
+
+def _numbers(value: Any) -> list[float]:
+    """By their shortest digits, so that a float32's 0.485 is 0.485. Anything else gives none."""
+    with suppress(ValueError):
+        numbers = [float(str(number)) for number in np.ravel(to_numpy(value))]
+        return numbers if np.isfinite(numbers).all() else []
+    return []
 
 
 def _timm_name(model: str) -> str:
@@ -155,8 +152,7 @@ def _timm_defaults(model: str, architecture: str) -> Settings:
     """What timm's train.py takes from the model's config for each flag that was left out."""
     if (name := _timm_name(model)).partition(".")[0] != architecture:
         return {}
-    usual = asdict(RELEASED[architecture])
-    return {key: usual[key] for key in usual.keys() & NAMES.keys()} | TIMM_VARIANTS.get(name, {})
+    return asdict(RELEASED[architecture]) | TIMM_VARIANTS.get(name, {})
 
 
 def _crop(size: int, short_side: int) -> Settings:

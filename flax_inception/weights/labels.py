@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,10 @@ def for_head(labels: tuple[str, ...], logits: int) -> tuple[str, ...]:
 
 def labels_among(entries: Mapping[str, Any]) -> tuple[str, ...] | None:
     """The names that a checkpoint's or a config's entries declare."""
-    for name in ENTRIES:
-        value = entries.get(name)
-        if (isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0)) and len(value):
+    for value in map(entries.get, ENTRIES):
+        if not (isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) == 1):
+            continue  # such as a number of classes
+        with suppress(UserError):  # such as a count of images for each class
             labels = as_labels(value)
             if labels != tuple(f"LABEL_{i}" for i in range(len(labels))):  # Hugging Face's filler
                 return labels
@@ -62,19 +64,20 @@ def labels_among(entries: Mapping[str, Any]) -> tuple[str, ...] | None:
 
 
 def _by_index(mapping: Mapping[Any, Any]) -> tuple[str, ...]:
-    if all(isinstance(index, Integral) for index in mapping.values()):
-        pairs = [(index, name) for name, index in mapping.items()]
-    elif all(str(index).isdecimal() for index in mapping):
-        # Keras's imagenet_class_index.json gives a WordNet id, then the name.
-        pairs = [(int(i), x[-1] if x and isinstance(x, list) else x) for i, x in mapping.items()]
-    else:
-        raise UserError("A mapping of labels goes from each name to its index, or the other way.")
-    if absent := set(range(len(pairs))) - {index for index, _ in pairs}:
-        raise UserError(
-            f"The {len(pairs)} labels must have the indices 0 to {len(pairs) - 1}, as the head's "
-            f"outputs do, but none has {min(absent)}."
-        )
-    return tuple(str(name) for _, name in sorted(pairs, key=lambda pair: pair[0]))
+    indices = [str(index) for index in range(len(mapping))]
+    # Keras's imagenet_class_index.json gives a WordNet id, then the name.
+    pairs = [(key, x[-1] if x and isinstance(x, list) else x) for key, x in mapping.items()]
+    readings = [pairs, [(index, name) for name, index in pairs]]
+    if any(isinstance(key, str) and isinstance(value, Integral) for key, value in pairs):
+        del readings[0]  # a class_to_idx, although its names may be digits
+    for reading in readings:
+        names = {str(index): str(name) for index, name in reading}
+        if names.keys() == set(indices):
+            return tuple(names[index] for index in indices)
+    raise UserError(
+        f"A mapping of {len(mapping)} labels must pair each name with one of the head's indices, "
+        f"0 to {len(mapping) - 1}."
+    )
 
 
 def _read(path: Path) -> tuple[str, ...]:
@@ -106,7 +109,11 @@ def _from_json(text: str, path: Path) -> tuple[str, ...]:
     except ValueError as error:
         raise UserError(f"Cannot read labels from {path}: it is not JSON ({error}).") from error
     if isinstance(value, dict):
-        return labels_among(value) or labels_among({"classes": value.get("labels", value)}) or ()
+        return (
+            labels_among(value)
+            or labels_among({"classes": value.get("labels")})
+            or _by_index(value)
+        )
     if not isinstance(value, list) or any(isinstance(name, dict | list) for name in value):
         raise UserError(f"{path} must hold a list of names, or a map between names and indices.")
     return as_labels(value)

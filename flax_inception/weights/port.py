@@ -48,7 +48,7 @@ def from_checkpoint(
     entries: Mapping[str, Any] = checkpoint
     if file:
         entries = {**config_beside(file, architecture, options["num_classes"]), **entries}
-    declared = declared_in(entries, architecture)
+    declared = declared_in(entries, architecture, options["num_classes"])
     transformable = hasattr(ARCHITECTURES[architecture], "transform_input")
     if transform_input or (transformable and declared.transform_input):
         options["transform_input"] = True
@@ -98,7 +98,7 @@ def _with_declared(usual: Preprocessing, fields: Mapping[str, Any]) -> Preproces
     """Settings that cannot be followed leave it unstated, so that flags can still replace them."""
     channels = len(usual.mean)
     fields = {  # timm gives every channel the mean of a config that is for other channels
-        name: np.mean(value) if name in IMAGENET and len(value) != channels else value
+        name: np.mean(value) if name in IMAGENET and len(value) == 3 != channels else value
         for name, value in fields.items()
     }
     try:

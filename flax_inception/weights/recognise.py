@@ -58,11 +58,14 @@ AUXILIARY_CLASSIFIERS = ("aux1.fc2", "aux2.fc2", "AuxLogits.fc")
 # Names that mark averaged weights (EMA), the tools of training, and what changes an answer.
 AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
 TRAINING = re.compile(
-    r"loss|criteri|metric|(?<![a-z])(acc|accuracy|f1|confmat)(?![a-z])"
+    r"loss|criteri|metric|objective|(?<![a-z])(b?ce|xent|nll|focal|acc|accuracy|f1)(?![a-z])"
     r"|^(class_weights?|pos_weight|n_averaged|epoch|(global_)?step|mean|std)$",
     re.IGNORECASE,
 )
-LAYER = re.compile(r"(^|\.)(weight|bias|running_mean|running_var)(_\w+)?$|temperature|logit_scale")
+LAYER = re.compile(
+    r"(^|\.)((weight|bias)(_\w+)?|running_mean|running_var|scale|shift|gain|offset|T|temp)$"
+    r"|temperature|logit_scale"
+)
 
 
 def unwrapped(name: str) -> str:
@@ -114,7 +117,7 @@ def recognise(state: StateDict) -> tuple[str, StateDict]:
     for key, value in state.items():
         path = unwrapped(key)
         if not path.startswith(prefix):
-            if not path.startswith(unaveraged) and _is_layer(path, state, key):
+            if LAYER.search(path) and not (TRAINING.search(path) or path.startswith(unaveraged)):
                 around.append(key)
             continue
         if not prefix and TRAINING.search(path.partition(".")[0]):
@@ -135,17 +138,8 @@ def recognise(state: StateDict) -> tuple[str, StateDict]:
     return architecture, _without_stale_heads(architecture, usual)
 
 
-def _is_layer(path: str, state: StateDict, key: str) -> bool:
-    """Whether a tensor outside the network belongs to a layer, and not to a loss or a metric."""
-    if TRAINING.search(path) or not LAYER.search(path):
-        return False
-    # A loss keeps its class weights as a lone vector. A norm has a bias, which then names it.
-    return not (path.endswith("weight") and state[key].ndim == 1 and state[key].size > 1)
-
-
 def _wrapped_heads(architecture: str, prefix: str, state: StateDict) -> dict[str, str]:
-    """Each classifier's name by that of its only layer with weights, as in `Sequential(Dropout,
-    Linear)`."""
+    """Classifiers that wrap one layer, as `Sequential(Dropout, Linear)` does, by that layer."""
     classifiers = (ARCHITECTURES[architecture].classifier, *AUXILIARY_CLASSIFIERS)
     inside: dict[str, set[str]] = {}
     for layer in {key.rpartition(".")[0] for key in state if unwrapped(key).startswith(prefix)}:

@@ -29,7 +29,7 @@ PACKAGES = {
 # What timm's, Lightning's, torchvision's and pretrainedmodels' modules, and users' own, say.
 ATTRIBUTES = (
     *("pretrained_cfg", "hparams", "transform_input"),
-    *("input_size", "input_space", "input_range", "mean", "std"),
+    *("input_size", "input_space", "mean", "std"),
     *labels.ENTRIES,
 )
 

@@ -19,7 +19,7 @@ USUAL = {
 
 
 @dataclass(frozen=True)
-class Unstated(Preprocessing):
+class Unstated(TimmCrop):
     """It gives the input's shape, and prepares no picture. Its `missing` fields are placeholders.
 
     `advice` is what this architecture adds to the refusal.
@@ -29,19 +29,28 @@ class Unstated(Preprocessing):
     advice: str = ""
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
-        channels = len(self.mean)
-        lines = [
-            "These weights do not say how their images were prepared "
-            f"(not stated: {', '.join(ESSENTIALS[name] for name in self.missing)}). "
-            "Give the size and the normalisation that training used. The usual cases:"
-        ]
-        for case, normalisation in USUAL.items():
-            mean, std = (",".join(f"{x:.3g}" for x in _fitted(v, channels)) for v in normalisation)
-            lines.append(f"  --image-size {self.size} --mean {mean} --std {std}  ({case})")
+        if self.missing == ("size",):
+            lines = [
+                "These weights state their normalisation, but not the size of their images. "
+                f"Give the one that training used, such as --image-size {self.size}."
+            ]
+        else:
+            lines = [
+                "These weights do not say how their images were prepared "
+                f"(not stated: {', '.join(ESSENTIALS[name] for name in self.missing)}). "
+                "Give the size and the normalisation that training used. The usual cases:",
+                *(f"  {self._flags(*values)}  ({case})" for case, values in USUAL.items()),
+                self.advice,
+            ]
         python = 'In Python: fi.load(path, preprocessing={"size": ..., "mean": ..., "std": ...}).'
-        raise UserError("\n".join(filter(None, [*lines, self.advice, python])))
+        raise UserError("\n".join(filter(None, [*lines, python])))
 
     decode = crop = normalise = refuse
+
+    def _flags(self, *normalisation: tuple[float, ...]) -> str:
+        fitted = (_fitted(values, len(self.mean)) for values in normalisation)
+        mean, std = (",".join(f"{value:.3g}" for value in values) for values in fitted)
+        return f"--image-size {self.size} --mean {mean} --std {std}"
 
 
 def require_stated(preprocessing: Preprocessing) -> None:
@@ -76,7 +85,7 @@ def restated(old: Preprocessing, new: Preprocessing | Mapping[str, Any] | None) 
     advice = fields.pop("advice", "")
     crop = {"crop_mode": fields.pop("crop_mode", "center"), "width": fields.pop("width", None)}
     if missing:
-        return Unstated(**fields, missing=missing, advice=advice)
+        return Unstated(**fields, **crop, missing=missing, advice=advice)
     if crop["crop_mode"] == "center" and crop["width"] in (None, fields["size"]):
         return Preprocessing(**fields)
     return TimmCrop(**fields, **crop)

@@ -24,7 +24,7 @@ def googlenet():
 
 @pytest.fixture(scope="module")
 def lenet():
-    return from_torch(random_twin("lenet"))
+    return from_torch(random_twin("lenet"), preprocessing=fi.Preprocessing(32, 1.0))
 
 
 def wrong_epsilon(unit):

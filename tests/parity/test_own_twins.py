@@ -28,8 +28,8 @@ def test_a_narrow_model_for_small_images_agrees_and_comes_back():
     back = fi.from_torch(twin, preprocessing=model.preprocessing)
     assert describe(back.module) == describe(model.module)
     chex.assert_trees_all_equal(back.variables, model.variables)
-    with pytest.raises(fi.UserError, match=r"small images.*preprocessing="):
-        fi.from_torch(twin)
+    with pytest.raises(fi.UserError, match="--image-size 32"):
+        fi.from_torch(twin).preprocess([])
 
 
 # The paper's heads have a fixed pool for 224 pixels, and an adaptive one for the rest.

@@ -138,3 +138,38 @@ def test_address_preprocessing_and_labels_are_what_torchvision_lists(tag):
     # GoogLeNet's transform_input turns torchvision's normalisation into this one.
     mean, std = (theirs.mean, theirs.std) if architecture == "alexnet" else ([0.5] * 3,) * 2
     assert (list(ours.mean), list(ours.std)) == (mean, std)
+
+
+def test_released_weights_are_known_in_any_container_and_no_others(tmp_path):
+    from tests.parity.twins import torch
+
+    tagged = load(V3)
+    state = {k: v for k, v in fi.to_torch(tagged).state_dict().items() if "tracked" not in k}
+    wrapped = {f"module.{key}": value.half() for key, value in state.items()}
+    torch.save({"epoch": 3, "state_dict": wrapped}, tmp_path / "half.pth")
+    assert load(tmp_path / "half.pth").preprocessing == tagged.preprocessing
+    inside = fi.from_torch(state, transform_input=True)
+    assert (inside.preprocessing.size, inside.preprocessing.mean) == (299, imagenet.MEAN)
+    state["fc.bias"][7] += 1e-6
+    with pytest.raises(fi.UserError, match="--mean"):
+        fi.from_torch(state).preprocess([])
+
+
+def test_torchvisions_weights_are_known_by_the_checksummed_file(torch_site, tmp_path, monkeypatch):
+    from tests.parity.twins import random_twin, torch, torchvision
+
+    tag, file = "googlenet_torchvision.tv_in1k", tmp_path / "copy.pth"
+    state = random_twin(partial(torchvision.models.GoogLeNet, init_weights=False)).state_dict()
+    torch.save(state, file)
+    name = f"googlenet-{hashlib.sha256(file.read_bytes()).hexdigest()[:8]}.pth"
+    monkeypatch.setitem(pretrained.TORCHVISION_FILES, tag, name)
+    trunk = {key: value for key, value in state.items() if not key.startswith("aux")}
+    released = RELEASED["googlenet_torchvision"]
+    assert load(file).preprocessing == released != fi.from_torch(trunk).preprocessing
+    cached = pretrained.cached_torchvision_file(tag)
+    cached.parent.mkdir(parents=True)
+    file.rename(cached)
+    assert fi.from_torch(trunk).preprocessing == released
+    torch.save(trunk, cached)  # the same tensors, in a file that fails the checksum
+    assert fi.from_torch(trunk).preprocessing != released
+    assert torch_site.requests == []

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 import chex
@@ -105,12 +106,15 @@ class Touch:
         return Path.touch, (self.path,)
 
 
-def test_a_pth_file_cannot_run_code(lenet, tmp_path):
-    for saved in ({"model": lenet.state_dict(), "hook": Touch(tmp_path / "ran")}, lenet):
-        torch.save(saved, tmp_path / "model.pth")
-        with pytest.raises(fi.UserError, match=r"could run code.*state_dict"):
-            load(tmp_path / "model.pth")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pth_file_cannot_run_code(zipped, lenet, tmp_path):
+    save = partial(torch.save, f=tmp_path / "model.pth", _use_new_zipfile_serialization=zipped)
+    save({"model": lenet.state_dict(), "hook": Touch(tmp_path / "ran")})
+    assert_same_model(load(tmp_path / "model.pth"), from_torch(lenet))
     assert not (tmp_path / "ran").exists()
+    save(lenet)
+    with pytest.raises(fi.UserError, match=r"could run code.*state_dict"):
+        load(tmp_path / "model.pth")
 
 
 def test_a_truncated_pth_file_is_named(lenet, tmp_path):
@@ -157,17 +161,18 @@ def test_auxiliary_heads_may_be_there_or_not_but_not_in_part(googlenet):
     without = {key: value for key, value in state.items() if not key.startswith("aux")}
     assert from_torch(state).module.aux_heads and not from_torch(without).module.aux_heads
     fine_tuned = state | {"fc.weight": torch.ones(2, 1024), "fc.bias": torch.ones(2)}
-    with pytest.raises(fi.UserError, match=r"aux1\.fc2\.weight is.*delete all their keys"):
-        from_torch(fine_tuned)
+    assert not from_torch(fine_tuned).module.aux_heads
+    with pytest.raises(fi.UserError, match=r"Missing: 'aux1\.fc1\.bias.*delete all their keys"):
+        from_torch({key: value for key, value in state.items() if key != "aux1.fc1.bias"})
 
 
-def test_transform_input_moves_the_normalisation_and_leaves_the_weights(googlenet):
+def test_transform_input_is_an_option_and_leaves_the_weights(googlenet):
     inside, outside = from_torch(googlenet), from_torch(googlenet.state_dict())
     assert inside.module.transform_input and not outside.module.transform_input
-    assert (inside.preprocessing.mean, outside.preprocessing.mean) == (
-        (0.485, 0.456, 0.406),
-        (0.5,) * 3,
-    )
+    for model in (inside, outside):  # only the state dict leaves the user to allow for it
+        with pytest.raises(fi.UserError) as refusal:
+            model.preprocess([])
+        assert ("transform_input=True" in str(refusal.value)) == (model is outside)
     assert_same_model(inside, outside)
     assert from_torch(googlenet.state_dict(), transform_input=True).module == inside.module
 
