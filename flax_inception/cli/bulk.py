@@ -37,33 +37,28 @@ Others = Annotated[
     Option("--ensemble", metavar="MODEL", help="Average with this model too; may be repeated."),
 ]
 
-PORT = "What the weights expect, where their file does not say or to override it"
+# What the weights expect, where their file does not say or to override it.
 ImageSize = Annotated[
     int | None,
-    Option(min=1, metavar="N", help="The side of the network's input.", rich_help_panel=PORT),
+    Option(min=1, metavar="N", help="The side of the images that the weights expect."),
 ]
 Mean = Annotated[
     str | None,
-    Option(metavar="R,G,B", help="Subtracted from pixels in [0, 1].", rich_help_panel=PORT),
+    Option(metavar="R,G,B", help="The weights' normalisation, for pixels in [0, 1]."),
 ]
 Std = Annotated[
-    str | None, Option(metavar="R,G,B", help="What they are then divided by.", rich_help_panel=PORT)
+    str | None, Option(metavar="R,G,B", help="What pixels are divided by, after --mean.")
 ]
 Labels = Annotated[
     str | None,
     Option(
         metavar="FILE_OR_FOLDER",
         help="The classes in the head's order: a text or JSON file, or a folder of class folders.",
-        rich_help_panel=PORT,
     ),
 ]
 White = Annotated[
     float | None,
-    Option(
-        metavar="VALUE",
-        help="What white is in images deeper than 8 bits, such as 4095.",
-        rich_help_panel=PORT,
-    ),
+    Option(metavar="VALUE", help="What white is in images deeper than 8 bits, such as 4095."),
 ]
 
 LOG_EVERY = 30  # seconds between lines of progress, where there is no terminal for a bar

@@ -26,7 +26,7 @@ from ..weights.stored import StoredModel
 from ..weights.unstated import require_stated
 from . import bulk
 from .classifier import Classifier, Request
-from .compile import compile_network
+from .compile import Compiled, compile_network
 from .functions import Precision
 from .inputs import Images, as_source
 from .preprocessed import check_batch
@@ -47,7 +47,7 @@ class Model(Classifier):
     batches_tracked: dict[str, int] = field(default_factory=dict, repr=False)
     trained_on: Provenance = field(default_factory=Provenance, repr=False)
     # By precision and output: a digest of the calibration images, and the function.
-    _compiled: dict[tuple[str, str], tuple[bytes, Callable]] = field(
+    _compiled: dict[tuple[str, str], tuple[bytes, Compiled]] = field(
         default_factory=dict, init=False, repr=False
     )
 
@@ -177,7 +177,7 @@ class Model(Classifier):
         precision: Precision,
         calibration: Images | None,
         watch: bulk.Watcher | None = bulk.refuse,
-    ) -> Callable:
+    ) -> Compiled:
         if precision not in get_args(Precision):
             raise UserError(f"The precision is float32, bfloat16 or int8, not {precision!r}.")
         if output != "logits" and not isinstance(self.module, Network):

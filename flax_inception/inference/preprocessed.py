@@ -31,11 +31,8 @@ def check_batch(batch: Any, preprocessing: Preprocessing) -> Any:
     if batch.ndim != 4 or batch.shape[3] != channels or 0 in batch.shape[1:]:
         raise UserError(f"Expected a batch of shape [N, H, W, {channels}], not {batch.shape}.")
     batch = batch.astype(np.float32, copy=False)
-    if (
-        batch.size
-        and not isinstance(batch, jax.core.Tracer)
-        and not isinstance(preprocessing, Unstated)
-    ):
+    stated = not isinstance(preprocessing, Unstated)
+    if stated and batch.size and not isinstance(batch, jax.core.Tracer):
         _check_range(batch, preprocessing)
     return batch
 

@@ -42,20 +42,18 @@ def fingerprint(architecture: str, state: StateDict, precision: type = np.float3
 
 def is_released(architecture: str, state: StateDict, file: Path | None) -> bool:
     """Whether `state`, which may have come from `file`, is a tag's. Nothing is downloaded."""
+    tag = f"{architecture}.tv_in1k"
+    if tag in TORCHVISION_FILES and file and _has_checksum(file, tag):
+        return True
     if len(state[f"{ARCHITECTURES[architecture].classifier}.weight"]) not in (1000, 1001):
         return False
-    if architecture in FINGERPRINTS:
-        return fingerprint(architecture, state) in FINGERPRINTS[architecture]
-    if (tag := f"{architecture}.tv_in1k") not in TORCHVISION_FILES:
-        return False
-    if file and _has_checksum(file, tag):
-        return True
+    if tag not in TORCHVISION_FILES:
+        known = FINGERPRINTS.get(architecture)
+        return known is not None and fingerprint(architecture, state) in known
     with suppress(UserError, OSError):  # without PyTorch, or without the file in its cache
         if _has_checksum(cached := cached_torchvision_file(tag), tag):
-            released, ours = (
-                state_dict_in(read_container(cached)[0]),
-                fingerprint(architecture, state),
-            )
+            released = state_dict_in(read_container(cached)[0])
+            ours = fingerprint(architecture, state)
             return any(ours == fingerprint(architecture, released, p) for p in PRECISIONS)
     return False
 

@@ -53,7 +53,7 @@ def for_head(labels: tuple[str, ...], logits: int) -> tuple[str, ...]:
 
 def labels_among(entries: Mapping[str, Any]) -> tuple[str, ...] | None:
     """The names that a checkpoint's or a config's entries declare."""
-    for value in map(entries.get, ENTRIES):
+    for value in (entries[name] for name in ENTRIES if name in entries):
         if not (isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) == 1):
             continue  # such as a number of classes
         with suppress(UserError):  # such as a count of images for each class

@@ -83,8 +83,9 @@ def _unstated(architecture: str, options: dict[str, Any], channels: int) -> Unst
     if (tag := f"{architecture}.tv_in1k") in TORCHVISION_FILES and options["num_classes"] == 1000:
         advice.append(f"torchvision's released weights are known once {tag} has been downloaded.")
     half = (0.5,) * channels
-    fields = asdict(usual) | {"mean": half, "std": half, "bgr": False}
-    return Unstated(**fields, advice="\n".join(advice))
+    return Unstated(
+        usual.size, usual.crop_fraction, usual.interpolation, half, half, advice="\n".join(advice)
+    )
 
 
 def _may_transform_input(declared: Declared, released: bool) -> bool:
@@ -105,4 +106,4 @@ def _with_declared(usual: Preprocessing, fields: Mapping[str, Any]) -> Preproces
         return restated(usual, fields)
     except UserError as error:
         advice = f"What the checkpoint declares cannot be followed: {error}"
-        return Unstated(**asdict(usual) | {"advice": advice})
+        return replace(Unstated(**asdict(usual)), advice=advice)

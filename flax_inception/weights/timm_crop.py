@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
+from ..data.decoding.bands import Decoded
 from ..data.images import Picture
 from ..data.preprocessing import EXACT_ASPECT, Preprocessing
 from ..errors import UserError
@@ -42,12 +42,15 @@ class TimmCrop(Preprocessing):
         if (scaled > EXACT_ASPECT * wanted).any():  # a thin strip, which could fill the memory
             box = np.r_[corner, corner + wanted] * np.tile(image.size / scaled, 2)
             return self.pixels(image.resize(_whole(wanted), self.filter, tuple(box)))
-        mean = np.resize(self.mean, 3)
-        canvas = Image.new("RGB", _whole(wanted), tuple(round(255 * value) for value in mean))
-        canvas.paste(image.resize(_whole(scaled), self.filter), _whole(-corner))
-        return self.pixels(canvas)
+        resized = image.resize(_whole(scaled), self.filter)
+        pixels = self.pixels(resized.crop((*_whole(corner), *_whole(corner + wanted))))
+        columns, rows = (
+            np.arange(side) + start for side, start in zip(wanted, corner, strict=True)
+        )
+        inside = np.outer((rows >= 0) & (rows < scaled[1]), (columns >= 0) & (columns < scaled[0]))
+        return np.where(inside[..., None], pixels, np.round(255 * np.array(self.mean)).astype("u1"))
 
-    def windows(self, *args: Any, **kwargs: Any) -> list[Image.Image]:
+    def windows(self, *args: Any, **kwargs: Any) -> list[Decoded]:
         if self.shape[0] != self.shape[1]:
             raise UserError("Several crops need a square input. Take one, or give --image-size.")
         return super().windows(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Preprocessing that nobody has stated in full, and how a file or a user completes it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -68,8 +68,7 @@ def restated(old: Preprocessing, new: Preprocessing | Mapping[str, Any] | None) 
     channels = len(old.mean)
     if isinstance(new, Preprocessing):
         if channels == 1 and len(new.mean) == 3:
-            grey = {"mean": _fitted(new.mean, 1), "std": _fitted(new.std, 1), "bgr": False}
-            return type(new)(**asdict(new) | grey)
+            return replace(new, mean=_fitted(new.mean, 1), std=_fitted(new.std, 1), bgr=False)
         return new
     if not isinstance(new, Mapping):
         raise UserError(f"preprocessing is a Preprocessing or a dict of its fields, not {new!r}.")
@@ -77,7 +76,9 @@ def restated(old: Preprocessing, new: Preprocessing | Mapping[str, Any] | None) 
         known = ", ".join(Preprocessing.__dataclass_fields__)
         raise UserError(f"preprocessing has no {unknown.pop()!r}. Its fields are {known}.")
 
-    fields = asdict(old) | ({"width": None} if "size" in new else {}) | dict(new)
+    fields: dict[str, Any] = {**asdict(old), **new}
+    if "size" in new and new.get("width") in (None, new["size"]):
+        fields["width"] = None  # a square
     for name in new.keys() & {"mean", "std"}:
         values = _per_channel(name, new[name], channels)
         fields[name] = values[::-1] if old.bgr and "bgr" not in new else values
@@ -86,7 +87,7 @@ def restated(old: Preprocessing, new: Preprocessing | Mapping[str, Any] | None) 
     crop = {"crop_mode": fields.pop("crop_mode", "center"), "width": fields.pop("width", None)}
     if missing:
         return Unstated(**fields, **crop, missing=missing, advice=advice)
-    if crop["crop_mode"] == "center" and crop["width"] in (None, fields["size"]):
+    if crop["crop_mode"] == "center" and crop["width"] is None:
         return Preprocessing(**fields)
     return TimmCrop(**fields, **crop)
 

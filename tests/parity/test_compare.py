@@ -142,10 +142,13 @@ def test_the_command_tells_by_its_exit_status(lenet, tmp_path, capsys):
         Image.effect_mandelbrot((40, 50), (-2, -1, 1, 1), 10 + index).save(
             tmp_path / f"{index}.png"
         )
-    for arguments in ([], [tmp_path], [tmp_path / "0.png", "--precision", "float64"]):
+    flags = ["--image-size", 32, "--mean", 0.5, "--std", 0.5]
+    assert "--image-size" in run(tmp_path)[0]
+    doubles = [tmp_path / "0.png", "--precision", "float64", *flags]
+    for arguments in ([], [tmp_path, *flags], doubles):
         status, table = run(*arguments)
         assert status == 0 and "All 8 layers agree" in table
-    assert "missing.png" in run(tmp_path / "missing.png")[0]
+    assert "missing.png" in run(tmp_path / "missing.png", *flags)[0]
 
     state["fc2.bias"][0] = torch.nan
     torch.save(state, tmp_path / "model.pth")
