@@ -84,7 +84,7 @@ def ours(folder, batch, work, precision, mode):
 def our_training(model, batch, precision, tuned):
     """The very calls that `fi.train` makes, less its data, logs and checkpoints."""
     import flax_inception as fi
-    from flax_inception.training.plan import fit_to_devices, most_cpu_devices
+    from flax_inception.training.devices import fit_to_devices, most_cpu_devices
     from flax_inception.training.replicas import Replicas
     from flax_inception.training.step import Learner
 

@@ -8,8 +8,10 @@ from typer import Argument, Option
 
 from . import bulk
 
-FIFTH = "The model was trained on this data, so only its held-out fifth was scored (see --all)."
-ALL = "This data has no held-out split, so all was scored. Any training images in it count too."
+UNRECORDED = (
+    "This model's format does not record its training images. "
+    "It knows them only in the very folder that it was trained on."
+)
 
 
 def evaluate(
@@ -25,12 +27,17 @@ def evaluate(
         bool | None,
         Option(
             "--held-out/--all",
-            help="Of data without a split, score the fifth that training leaves out, or all. "
-            "[default: that fifth if the model was trained on this data]",
+            help="Of data without a split, score only the fifth that training holds out; or score "
+            "all, also what the model has learned from. [default: all that it has not]",
             show_default=False,
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    image_size: bulk.ImageSize = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
 ) -> None:
     """Score a model on the data's held-out split, or on all of it if it has none."""
     from .. import runtime
@@ -41,7 +48,7 @@ def evaluate(
     from ..reports.text import printable
 
     dataset = open_dataset(data)
-    classifier = bulk.load_together(model, others)
+    classifier = bulk.load_together(model, others, image_size, mean, std, labels, white)
     with bulk.watching("Evaluating") as watch:
         score = classifier.evaluate(
             dataset,
@@ -62,6 +69,10 @@ def evaluate(
                 f"\nTop-1 {score.top1:.2%}, top-5 {score.top5:.2%} and loss {score.loss:.4f} "
                 f"on {score.count:,} images."
             )
-        if held_out is None and dataset.whole is not None and classifier.trained_on:
-            scored = dataset.to_score(classifier.trained_on)
-            print(ALL if scored is dataset.whole else FIFTH, file=sys.stderr)
+        if score.left_out:
+            print(
+                f"Left out {score.left_out:,} images that the model was trained on (see --all).",
+                file=sys.stderr,
+            )
+        elif held_out is None and dataset.whole is not None and classifier.trained_on.format_1:
+            print(UNRECORDED, file=sys.stderr)

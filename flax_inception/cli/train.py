@@ -13,6 +13,7 @@ from typer import Exit, Option
 
 from ..errors import UserError
 from ..reports.text import printable
+from . import bulk
 
 
 def _option(help: str, metavar: str = "N") -> Any:
@@ -41,6 +42,13 @@ def train(
     ] = None,
     weights: Annotated[Text, _option("A tag, run or weights file to fine-tune.", "MODEL")] = None,
     freeze: Annotated[Switch, _option("Train the new head alone, or every layer.", "")] = None,
+    train_batch_norm: Annotated[
+        Switch, _option("Update the batch statistics of --weights, which by default stay.", "")
+    ] = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
     epochs: Annotated[Number, _option("The length of the run.")] = None,
     steps: Annotated[Count, _option("The length of the run, in place of --epochs.")] = None,
     batch_size: Annotated[Count, _option("The global batch, over all devices and hosts.")] = None,
@@ -65,7 +73,7 @@ def train(
     devices: Annotated[Count, _option("Local devices to use; a CPU makes that many.")] = None,
     log_every: Annotated[int, _option("Between metrics; by default 10.", "STEPS")] = 10,
     evaluate_every: Annotated[
-        Count, _option("Between evaluations; by default whole epochs near 200 steps.", "STEPS")
+        Count, _option("Between evaluations; by default as suits the run's length.", "STEPS")
     ] = None,
     checkpoint_every: Annotated[
         int, _option("Between checkpoints, besides evaluations'; by default 1000.", "STEPS")
@@ -80,6 +88,9 @@ def train(
     arguments = dict(locals())  # all but these few go to `train` under their own names
     options = {name: arguments.pop(name) for name in ("aux_heads", "width", "dropout")}
     cluster = [arguments.pop(name) for name in ("coordinator", "processes", "process_id")]
+    stated = [arguments.pop(name) for name in ("mean", "std", "labels")]
+    if weights is None and any(value is not None for value in stated):
+        raise UserError("--mean, --std and --labels describe --weights. Give those too.")
     if coordinator is None and (processes is not None or process_id is not None):
         raise UserError("--processes and --process-id need --coordinator HOST:PORT.")
     if devices is not None and devices < 1:
@@ -95,6 +106,8 @@ def train(
             hosts.join(*cluster)
             in_a_pod.enter_context(_output_as_progress())
             in_a_pod.enter_context(_leaving_at_once())
+        if weights is not None:
+            arguments["weights"] = bulk.open_model(weights, image_size, *stated, white)
         given = {name: value for name, value in options.items() if value is not None}
         result = job.train(**arguments, options=given)
 

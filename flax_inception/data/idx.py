@@ -1,7 +1,6 @@
 """MNIST's IDX files, gzipped or not, as Fashion-MNIST and its other successors use them too."""
 
 import gzip
-import hashlib
 import re
 import zlib
 from pathlib import Path
@@ -32,7 +31,7 @@ def holds_idx(folder: Path) -> bool:
 def read_idx(folder: Path) -> Dataset:
     """The `train` pair of files, and the `t10k` or `test` pair. One pair alone is split."""
     files = _files(folder)
-    sources, identity = [], hashlib.sha256()
+    sources = []
     for split in ("train", "test"):
         paths = [files[split, kind] for kind in ("images", "labels") if (split, kind) in files]
         if len(paths) == 1:
@@ -44,11 +43,9 @@ def read_idx(folder: Path) -> Dataset:
                     f"{paths[0]} has {len(images)} images, but {paths[1]} {len(labels)} labels."
                 )
             sources.append(Pictures(images[..., None], labels))
-            identity.update(images.data)
-            identity.update(labels.data)
     numbers = range(max(int(source.labels.max()) for source in sources) + 1)
     classes = CLASS_NAMES.get(zlib.crc32(labels.data)) or [str(number) for number in numbers]
-    return Dataset.of(classes, sources[0], sources[1] if sources[1:] else None, identity.digest())
+    return Dataset(tuple(classes), sources[0], sources[1] if sources[1:] else None)
 
 
 def _files(folder: Path) -> dict[tuple[str, str], Path]:

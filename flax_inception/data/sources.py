@@ -3,7 +3,8 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,13 +12,13 @@ from PIL import Image
 
 from ..errors import UserError
 from .augmentation import Augmentation
+from .digests import digest, file_digests
 from .images import Picture, Shrink, decode
 from .preprocessing import Preprocessing
+from .provenance import DIGEST
 
 
 class Source(ABC):
-    hashes: np.ndarray | None = None  # a number that each example keeps when others are added
-
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -25,12 +26,19 @@ class Source(ABC):
     def __getitem__(self, index: int) -> tuple[Picture, int]:
         """An example, not yet decoded, and its label."""
 
+    @property
+    @abstractmethod
+    def digests(self) -> np.ndarray:
+        """A number for each example's content."""
+
     def name(self, index: int) -> str:
         """What messages and reports call an example."""
         return f"image {index}"
 
-    def picture(self, index: int, shrink: Shrink | None = None) -> Image.Image:
-        return decode(self[index][0], shrink)
+    def picture(
+        self, index: int, shrink: Shrink | None = None, white: float | None = None
+    ) -> Image.Image:
+        return decode(self[index][0], shrink, white)
 
     def strata(self) -> np.ndarray:
         """The groups that a split keeps in proportion: the labels, where they are at hand."""
@@ -42,31 +50,24 @@ class Source(ABC):
         """Training crops and their labels in one copy, if they need no work picture by picture."""
         return None
 
-    def split(self, fraction: float) -> tuple["Source", "Source"]:
-        """The rest, and `fraction` of each class: always the same, whatever the run's seed."""
-        strata = self.strata()
-        if self.hashes is None:  # NumPy never changes this stream
-            order = np.random.RandomState(0).permutation(len(self))
-        else:  # one more file would change a whole permutation
-            order = np.argsort(self.hashes, kind="stable")
-        order = order[np.argsort(strata[order], kind="stable")]
-        held = np.zeros(len(self), bool)
-        for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
-            count = min(max(round(fraction * len(members)), 1), len(members) - 1)
-            held[members[:count]] = True
-        return Subset(self, np.flatnonzero(~held)), Subset(self, np.flatnonzero(held))
+    def in_fixed_order(self) -> "Source":
+        """The examples in an order that no file's name decides."""
+        return self
 
 
 class Subset(Source):
     def __init__(self, whole: Source, rows: np.ndarray) -> None:
         self.whole, self.rows = whole, rows
-        self.hashes = None if whole.hashes is None else whole.hashes[rows]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Picture, int]:
         return self.whole[int(self.rows[index])]
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        return self.whole.digests[self.rows]
 
     def name(self, index: int) -> str:
         return self.whole.name(int(self.rows[index]))
@@ -87,11 +88,10 @@ class Pictures(Source):
         self,
         pictures: Sequence[Picture] | np.ndarray,
         labels: Sequence[int] | np.ndarray | None = None,
-        hashes: np.ndarray | None = None,
     ) -> None:
         if isinstance(pictures, np.ndarray) and pictures.dtype != np.uint8:
             raise UserError(f"An array of images must be uint8, not {pictures.dtype}.")
-        self.pictures, self.hashes = pictures, hashes
+        self.pictures = pictures
         self.labels = np.asarray(np.zeros(len(pictures)) if labels is None else labels, np.int32)
 
     def __len__(self) -> int:
@@ -99,6 +99,10 @@ class Pictures(Source):
 
     def __getitem__(self, index: int) -> tuple[Picture, int]:
         return self.pictures[index], int(self.labels[index])
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        return np.array([digest(np.asarray(pixels)) for pixels in self.pictures], DIGEST)
 
     def name(self, index: int) -> str:
         picture = self.pictures[index]
@@ -120,6 +124,21 @@ class Pictures(Source):
         return None
 
 
+class Files(Pictures):
+    """The labelled image files below `root`."""
+
+    def __init__(self, root: Path, paths: list[str], labels: Sequence[int]) -> None:
+        super().__init__(paths, labels)
+        self.root, self.paths = root, paths
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        return file_digests(self.paths, self.root)
+
+    def in_fixed_order(self) -> Source:
+        return Subset(self, np.lexsort((self.digests, self.labels)))
+
+
 class Noise(Source):
     """Random pixels of any shape, for timing hardware. Each image is a window on one buffer."""
 
@@ -132,6 +151,11 @@ class Noise(Source):
 
     def __getitem__(self, index: int) -> tuple[Picture, int]:
         return _noise(len(self), (224, 224, 3), self.seed)[index], int(self.labels[index])
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        names = (b"noise %d %d" % (self.seed, index) for index in range(len(self)))
+        return np.array(list(map(digest, names)), DIGEST)
 
     def ready(
         self, indices: np.ndarray, preprocessing: Preprocessing, augmentation: Augmentation

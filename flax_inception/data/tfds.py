@@ -5,13 +5,22 @@ import re
 import sys
 import traceback
 from contextlib import redirect_stdout
+from functools import cached_property
+from itertools import chain
 from typing import Any
+
+import numpy as np
+from etils import epath
 
 from ..errors import UserError
 from .dataset import Dataset
-from .folders import HELD_OUT
+from .digests import cache_file, digest, read_cache, write_cache
 from .images import Picture
+from .provenance import DIGEST
 from .sources import Source
+
+SPLITS = ("train", "val", "valid", "validation", "test", "testing")
+RECORDS_A_READ = 512
 
 
 class Records(Source):
@@ -22,6 +31,8 @@ class Records(Source):
 
         self.records = builder.as_data_source(split, decoders={image: tfds.decode.SkipDecoding()})
         self.title, self.image, self.label = f"{builder.name} {split}", image, label
+        self.full_name, self.split = builder.info.full_name, split
+        self.folder = epath.Path(builder.data_dir)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -32,6 +43,34 @@ class Records(Source):
 
     def name(self, index: int) -> str:
         return f"{self.title} {index}"
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self._digests_and_labels[:, 0]
+
+    def strata(self) -> np.ndarray:
+        return self._digests_and_labels[:, 1].astype(np.int32)
+
+    @cached_property
+    def _digests_and_labels(self) -> np.ndarray:
+        """Prepared data never changes, so these are kept beside it, for all of a pod's hosts."""
+        prepared = (self.folder / "dataset_info.json").stat().mtime
+        places = (
+            self.folder / f"flax-inception-digests-{self.split}.npz",
+            cache_file(ascii((str(self.folder), self.split, prepared)).encode()),  # if read-only
+        )
+        for place in places:
+            if len(rows := read_cache(place)) == len(self):
+                return rows
+        indices = np.array_split(np.arange(len(self)), len(self) // RECORDS_A_READ + 1)
+        records = chain.from_iterable(self.records.__getitems__(part.tolist()) for part in indices)
+        pairs = [
+            (digest(bytes(each[self.image])), int(each[self.label]) % 2**64) for each in records
+        ]
+        rows = np.array(pairs, DIGEST)
+        if not write_cache(places[0], rows):
+            write_cache(places[1], rows)
+        return rows
 
 
 def read_tfds(name: str) -> Dataset:
@@ -57,14 +96,13 @@ def read_tfds(name: str) -> Dataset:
         )
     image, label = _keys(builder)
     _allow_open_files(sum(split.num_shards for split in info.splits.values()))
-    splits = (Records(builder, s, image, label) for s in ("train", *HELD_OUT) if s in info.splits)
+    splits = (Records(builder, s, image, label) for s in SPLITS if s in info.splits)
     # A competition's test split has -1 for every label.
     labelled = [split for split in splits if len(split) and split[0][1] >= 0]
     if not labelled:
         raise UserError(f"tfds:{name} has no labelled train, validation or test split.")
     train, held_out = labelled[0], labelled[1] if labelled[1:] else None
-    identity = f"{info.full_name} {len(train)}".encode()
-    return Dataset.of(info.features[label].names, train, held_out, identity)
+    return Dataset(tuple(info.features[label].names), train, held_out, stratified=False)
 
 
 def _allow_open_files(shards: int) -> None:

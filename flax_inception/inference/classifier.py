@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,15 @@ import numpy as np
 from ..data.crops import check_count
 from ..data.dataset import Dataset
 from ..data.datasets import open_dataset
+from ..data.leakage import to_score
+from ..data.provenance import Provenance
 from ..data.sources import Source
 from ..errors import UserError
 from . import bulk
+from .classes import match_classes
 from .functions import Precision
-from .inputs import Images, as_source
-from .scoring import Score, match_classes, score
+from .inputs import Images, as_calibration, as_source
+from .scoring import Score, score
 
 
 class Prediction(NamedTuple):
@@ -41,7 +45,7 @@ class Classifier(ABC):
 
     labels: tuple[str, ...]
     wordnet_ids: tuple[str, ...] | None
-    trained_on: str | None  # the fingerprint of a run's data
+    trained_on: Provenance
 
     @abstractmethod
     def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
@@ -78,15 +82,16 @@ class Classifier(ABC):
         watch: bulk.Watcher = bulk.warn,
     ) -> Iterator[tuple[str, list[Prediction]]]:
         """Each picture's name and predictions as they come. An unreadable one is left out."""
-        if top < 1:
-            raise UserError(f"top must be at least 1, not {top}.")
-        source = as_source(images)
-        request = Request(source, precision, calibration, crops, watch)
-        for outputs in self._log_probabilities(request):
-            for index, row in zip(outputs.indices.tolist(), outputs.values, strict=True):
-                best = np.argsort(-row, kind="stable")[:top].tolist()
-                predictions = [Prediction(i, self.labels[i], float(np.exp(row[i]))) for i in best]
-                yield source.name(index), predictions
+        if isinstance(top, bool) or not isinstance(top, Integral) or top < 1:
+            raise UserError(f"top must be a whole number of at least 1, not {top!r}.")
+        source = as_source(images)  # now, and not at the first result: the caller may refill them
+        request = Request(source, precision, as_calibration(calibration), crops, watch)
+        batches = self._log_probabilities(request)
+        return (
+            (source.name(index), self._best(row, top))
+            for outputs in batches
+            for index, row in zip(outputs.indices.tolist(), outputs.values, strict=True)
+        )
 
     def evaluate(
         self,
@@ -100,21 +105,39 @@ class Classifier(ABC):
     ) -> Score:
         """Score the data's own held-out split, or all of it if it has none.
 
-        A model that was trained on such data is scored on the fifth that training left out.
-        `held_out` asks for that fifth (True) or for all (False), whatever the model.
+        Images that the model has learned from are left out, unless `held_out` is False. With
+        True, data without a split is scored on the fifth that training holds out.
         """
+        if held_out not in (None, True, False):
+            raise UserError(f"held_out must be True, False or None, not {held_out!r}.")
         dataset = open_dataset(data)
         classes = match_classes(dataset, self.labels, self.wordnet_ids)
-        source = dataset.to_score(self.trained_on, held_out)
-        outputs = self._log_probabilities(Request(source, precision, calibration, crops, watch))
-        return score(outputs, classes, self.labels)
+        images = to_score(dataset, self.trained_on, None if held_out is None else bool(held_out))
+        if images.left_out and not len(images.source):
+            raise UserError(
+                f"The model has learned from all {images.left_out:,} of these images. "
+                "Give it others, or score them regardless with --all (held_out=False)."
+            )
+        request = Request(images.source, precision, as_calibration(calibration), crops, watch)
+        return score(self._log_probabilities(request), images, classes, self.labels)
+
+    def _best(self, log_probabilities: np.ndarray, top: int) -> list[Prediction]:
+        best = np.argsort(-log_probabilities, kind="stable")[:top].tolist()
+        return [Prediction(i, self.labels[i], float(np.exp(log_probabilities[i]))) for i in best]
 
     def _log_probabilities(self, request: Request) -> Iterator[bulk.Outputs]:
         check_count(request.crops)
-        for outputs in self._all_logits(request):
-            logits = outputs.values.astype(np.float64)
-            if not np.isfinite(logits).all():
-                raise UserError("The model's logits are not finite: its weights are damaged.")
-            logits -= logits.max(-1, keepdims=True)
-            logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
-            yield outputs._replace(values=np.logaddexp.reduce(logits, 1) - np.log(logits.shape[1]))
+        return (out._replace(values=_mean_softmax(out.values)) for out in self._all_logits(request))
+
+
+def class_logits(logits: np.ndarray) -> np.ndarray:
+    """One logit for each class. A lone logit is that of "yes", beside 0 for "no": a sigmoid."""
+    return np.concatenate([0 * logits, logits], -1) if logits.shape[-1] == 1 else logits
+
+
+def _mean_softmax(logits: np.ndarray) -> np.ndarray:
+    """The logarithm of the mean probabilities, from [pictures, opinions, classes]."""
+    logits = class_logits(logits.astype(np.float64))
+    logits -= logits.max(-1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
+    return np.logaddexp.reduce(logits, 1) - np.log(logits.shape[1])

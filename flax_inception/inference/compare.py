@@ -13,6 +13,7 @@ from ..data.sources import Subset
 from ..errors import UserError
 from ..layers import activations
 from ..ops import compiling_for
+from ..runtime import check_not_forked
 from ..weights.layout import torch_name
 from ..weights.pytorch import require, to_numpy
 from ..weights.twins import evaluation_copy, to_twin
@@ -97,6 +98,7 @@ def compare(
     The default is seeded noise. The module is copied, and stays as it is.
     """
     check_model(model, "compare")
+    check_not_forked()
     if precision not in TOLERANCES:
         raise UserError(f"compare runs in {' or '.join(TOLERANCES)}, not {precision!r}.")
     if tolerance is not None and not tolerance >= 0:

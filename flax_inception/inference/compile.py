@@ -98,7 +98,6 @@ class Compiled:
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def __call__(self, images: Images) -> Array:
-        check_not_forked()
         return self.dispatch(_copy(images))
 
     def dispatch(self, images: Images) -> Array:

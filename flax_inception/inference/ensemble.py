@@ -1,12 +1,14 @@
 """Several models that answer as one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
 from ..errors import UserError
 from . import bulk
-from .classifier import Classifier, Request
+from .classifier import Classifier, Request, class_logits
 from .model import Model
 
 
@@ -21,14 +23,29 @@ class Ensemble(Classifier):
             raise UserError("An ensemble needs models with the same classes, in the same order.")
         self.labels = self.models[0].labels
         self.wordnet_ids = next((m.wordnet_ids for m in self.models if m.wordnet_ids), None)
-        self.trained_on = next((m.trained_on for m in self.models if m.trained_on), None)
+        self.trained_on = reduce(or_, (model.trained_on for model in self.models))
 
     def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
         size = min(bulk.batch_size(m.preprocessing.size, request.crops) for m in self.models)
-        unwatched = request._replace(watch=None)  # a bad file is named once
-        streams = [
-            model.stream("logits", *(unwatched if number else request), size)
-            for number, model in enumerate(self.models)
+        total, watch = len(request.source), request.watch or (lambda *_: None)
+
+        def calibration_only(done: int, total: int, unreadable: Sequence[str]) -> None:
+            if not done:
+                watch(done, total, unreadable)
+
+        streams = [  # a bad file is named once
+            model.stream("logits", *request._replace(watch=None if i else calibration_only), size)
+            for i, model in enumerate(self.models)
         ]
-        for opinions in zip(*streams, strict=True):
-            yield opinions[0]._replace(values=np.concatenate([o.values for o in opinions], 1))
+        for number, outputs in enumerate(map(_together, zip(*streams, strict=True)), start=1):
+            watch(min(number * size, total), total, outputs.unreadable)
+            yield outputs
+
+
+def _together(opinions: tuple[bulk.Outputs, ...]) -> bulk.Outputs:
+    """The pictures that all could read: models may differ in their channels or white level."""
+    indices = reduce(np.intersect1d, (each.indices for each in opinions))
+    rows = [np.isin(each.indices, indices) for each in opinions]
+    values = [class_logits(each.values[kept]) for each, kept in zip(opinions, rows, strict=True)]
+    unreadable = tuple(dict.fromkeys(name for each in opinions for name in each.unreadable))
+    return bulk.Outputs(indices, opinions[0].labels[rows[0]], np.concatenate(values, 1), unreadable)

@@ -44,4 +44,4 @@ def activation_maps(model: Model, images: Images, classes: Sequence[int]) -> np.
     if len(bias) == 1:  # the evidence for no is that against yes
         kernel, bias = np.c_[-kernel, kernel], np.r_[-bias, bias]
     kernel, bias = kernel[:, list(classes)], bias[list(classes)]
-    return np.einsum("nhwc,cn->nhw", features, kernel) + bias[:, None, None]
+    return bulk.finite(np.einsum("nhwc,cn->nhw", features, kernel) + bias[:, None, None])

@@ -19,6 +19,7 @@ from .snapshots import Snapshot, Snapshots, copy_array, copy_image
 # One picture, open file or folder, any number of them, or a uint8 [N, H, W, C] array.
 Buffer = bytearray | memoryview
 Images = Picture | BinaryIO | Buffer | Iterable[Picture | BinaryIO | Buffer] | Source
+MAX_CHANNELS = 13  # a longer last axis is more likely the width of several grey images
 
 
 def as_source(images: Images) -> Source:
@@ -102,9 +103,9 @@ def _pixels(array: np.ndarray) -> np.ndarray:
             f"An image of shape {array.shape} is channels-first (CHW or NCHW). "
             "Put the channels last: np.moveaxis(images, -3, -1)."
         )
-    if not array.size or array.ndim < 2 or array.shape[2:] not in [(), (1,), (3,), (4,)]:
+    if not array.size or array.ndim not in (2, 3) or array.shape[2:] > (MAX_CHANNELS,):
         raise UserError(
-            f"An image array is [H, W] or [H, W, C] with 1, 3 or 4 channels, not {array.shape}. "
-            "Several in one array are [N, H, W, C], also when they are grey."
+            f"An image array is [H, W] or [H, W, C] with up to {MAX_CHANNELS} channels, "
+            f"not {array.shape}. Several in one array are [N, H, W, C], also when they are grey."
         )
     return array

@@ -19,6 +19,7 @@ from ..data.sources import Source, Subset
 from ..errors import UserError
 from ..layers import Network
 from ..layers.foreign import adapt
+from ..runtime import check_not_forked
 from ..weights.consistency import checked
 from ..weights.file import write_file
 from ..weights.labels import as_labels
@@ -101,7 +102,12 @@ class Model(Classifier):
         int8 needs `calibration`: a few dozen typical pictures, or their preprocessed batch.
         """
         run = self._function("logits", precision, calibration)
-        return lambda batch: run(check_batch(batch, self.preprocessing))
+
+        def compiled(batch: Any) -> jax.Array:
+            check_not_forked()
+            return run(check_batch(batch, self.preprocessing))
+
+        return compiled
 
     def logits(
         self, images: Images, *, precision: Precision = "float32", calibration: Images | None = None

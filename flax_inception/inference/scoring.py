@@ -1,17 +1,16 @@
-"""Which of a model's classes a data set means, and how often the model finds them."""
+"""How often a model finds the right class."""
 
-import difflib
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from ..data.dataset import Dataset
+from ..data.leakage import Unseen
 from ..errors import UserError
 from .bulk import Outputs
+
+MAX_STANDARD_ERRORS = 4  # chance gives a larger gap once in 30,000 times
 
 
 class ClassScore(NamedTuple):
@@ -31,61 +30,47 @@ class Score:
     loss: float
     per_class: tuple[ClassScore, ...] = field(repr=False)  # of the classes that had images
     unreadable: tuple[str, ...] = ()
+    left_out: int = 0  # images that were not scored, because training had them
 
 
-def score(batches: Iterable[Outputs], classes: np.ndarray, labels: Sequence[str]) -> Score:
+def score(
+    batches: Iterable[Outputs], images: Unseen, classes: np.ndarray, labels: Sequence[str]
+) -> Score:
     """Sum up log-probabilities. `classes` turns the data's labels into the model's."""
     counts, hits = np.zeros((2, len(labels)), int)
     top5, loss, unreadable = 0, 0.0, list[str]()
+    read, right = np.zeros((2, len(images.source)), bool)
     for batch in batches:
         truth = classes[batch.labels]
         found = np.argsort(-batch.values, kind="stable")[:, :5] == truth[:, None]
         np.add.at(counts, truth, 1)
         np.add.at(hits, truth, found[:, 0])
+        read[batch.indices], right[batch.indices] = True, found[:, 0]
         top5 += int(found.sum())
         loss -= float(batch.values[np.arange(len(truth)), truth].sum())
         unreadable += batch.unreadable
     if not (count := int(counts.sum())):
         raise UserError("There is no readable image to score.")
+    if images.suspects is not None:
+        _check_unfamiliar(right[read], images.suspects[read])
     per_class = tuple(
         ClassScore(index, labels[index], int(counts[index]), float(hits[index] / counts[index]))
         for index in np.flatnonzero(counts).tolist()
     )
     top1 = int(hits.sum()) / count
-    return Score(count, top1, top5 / count, loss / count, per_class, tuple(unreadable))
+    return Score(
+        count, top1, top5 / count, loss / count, per_class, tuple(unreadable), images.left_out
+    )
 
 
-def match_classes(
-    dataset: Dataset, labels: Sequence[str], wordnet_ids: Sequence[str] | None
-) -> np.ndarray:
-    """The model's index of each class of the data, by name or WordNet id.
-
-    Case and underscores count only where they tell two classes apart. Numbers are used only if the
-    data itself states its labels as numbers, and one side has no names.
-    """
-    numbers = tuple(map(str, range(len(labels))))
-    unnamed = numbers in (dataset.classes, tuple(labels))
-    same_names = set(dataset.classes) == set(labels)
-    if dataset.numbered and unnamed and len(dataset.classes) == len(labels) and not same_names:
-        return np.arange(len(labels))
-
-    exact, loose = defaultdict(set), defaultdict(set)
-    for index, name in [*enumerate(labels), *enumerate(wordnet_ids or ())]:
-        exact[name].add(index)
-        loose[_loosely(name)].add(index)
-    matches = {name: exact.get(name) or loose.get(_loosely(name), ()) for name in dataset.classes}
-    if unknown := [name for name, found in matches.items() if len(found) != 1]:
-        nearest = difflib.get_close_matches(unknown[0], labels, n=3, cutoff=0)
-        more = f" (nor {len(unknown) - 1} more of the data's)" if unknown[1:] else ""
+def _check_unfamiliar(right: np.ndarray, suspect: np.ndarray) -> None:
+    """On new data, a model does as well on either side of any split, to within chance."""
+    if suspect.all() or not suspect.any():
+        return
+    gap = right[suspect].mean() - right[~suspect].mean()
+    if gap > MAX_STANDARD_ERRORS * right.std() * np.sqrt(1 / suspect.sum() + 1 / (~suspect).sum()):
         raise UserError(
-            f"The model has no single class called {unknown[0]!r}{more}. Name each class as the "
-            f"model does{', or by its WordNet id' if wordnet_ids else ''}. "
-            f"Its nearest labels are {', '.join(map(repr, nearest))}."
+            f"This model seems to have learned from these images: it scores {gap:.0%} more on the "
+            "four fifths that it would have trained on. Its format does not record them, and the "
+            "folder has changed since. Undo the change, or choose --held-out or --all."
         )
-    return np.array([index for found in matches.values() for index in found])
-
-
-def _loosely(name: str) -> str:
-    """A folder's name cannot hold a slash, and often has underscores for spaces."""
-    words = unicodedata.normalize("NFC", name).casefold().translate(str.maketrans("_-/", "   "))
-    return " ".join(words.split())

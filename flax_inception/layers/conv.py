@@ -1,6 +1,7 @@
 """The conv unit: a convolution, then a bias or batch norm, then ReLU."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, cast
@@ -22,6 +23,17 @@ from ..ops.window import POINT, Padding, Pair, Window, pair
 from .preparing import prepared
 
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
+
+_frozen = jax.make_user_context(False)
+
+
+def frozen_statistics() -> AbstractContextManager[None]:
+    """Keep batch norm in inference mode, while dropout and auxiliary heads are in training."""
+    return _frozen(True)
+
+
+def statistics_are_frozen() -> bool:
+    return _frozen.value
 
 
 @dataclass(frozen=True)
@@ -114,7 +126,7 @@ class Conv(nn.Module):
     def finish(self, sums: Array, weights: Weights, train: bool) -> Array:
         """All that follows the convolution."""
         dtype = wide(sums.dtype)
-        if not train or weights.norm is None:
+        if not train or weights.norm is None or statistics_are_frozen():
             gain, shift = weights.affine(dtype)
             return self.activate(widen(sums) * gain + shift).astype(sums.dtype)
         settings, scale, offset, *running = weights.norm

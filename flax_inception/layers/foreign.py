@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from ..ops import batch_axis, compiling_for
 from ..ops.forms import CPU_FORM
+from .conv import statistics_are_frozen
 
 # The usual names of a module's mode argument, each with the value that means training.
 MODE_ARGUMENTS = {
@@ -44,7 +45,7 @@ def adapt(module: nn.Module) -> nn.Module:
 
 
 def flax_layers_across_devices() -> AbstractContextManager[None]:
-    """Make `nn.BatchNorm` and `nn.Dropout` follow `across_devices`.
+    """Make `nn.BatchNorm` and `nn.Dropout` follow `across_devices` and `frozen_statistics`.
 
     Left alone, each device would take its own batch statistics, and all would draw the same mask.
     """
@@ -55,6 +56,10 @@ def flax_layers_across_devices() -> AbstractContextManager[None]:
             # The layer is `apply`'s own copy, so the user's module does not change.
             object.__setattr__(layer, "axis_name", axis.name)
             object.__setattr__(layer, "axis_index_groups", axis.groups)
+            if statistics_are_frozen():
+                object.__setattr__(layer, "use_running_average", True)
+                args = args[:1]
+                kwargs = {key: x for key, x in kwargs.items() if key != "use_running_average"}
         if isinstance(layer, nn.Dropout) and context.method_name == "__call__" and len(args) < 3:
             key = jax.random.fold_in(layer.make_rng(layer.rng_collection), axis.index())
             kwargs = {"rng": key, **kwargs}

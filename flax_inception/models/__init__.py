@@ -38,7 +38,7 @@ ARCHITECTURES: dict[str, type[Network]] = {
 _Rule = tuple[type, Callable[[Any], bool], str]  # a type, a range, and both in words
 _SWITCH: _Rule = (bool, lambda _: True, "True or False")
 _RATE: _Rule = (Real, lambda rate: 0 <= rate < 1, "at least 0 and less than 1")
-_RULES: dict[str, _Rule] = {
+OPTIONS: dict[str, _Rule] = {
     "num_classes": (Integral, lambda classes: classes >= 1, "a whole number of at least 1"),
     "aux_heads": _SWITCH,
     "dropout": _RATE,
@@ -59,8 +59,9 @@ def create(name: str, **options: Any) -> Network:
     for option, value in options.items():
         if option not in defaults:
             raise UserError(f"{name} has no option {option!r}. {_choices(option, defaults)}")
-        kind, within_range, wanted = _RULES[option]
-        if not (isinstance(value, kind) and within_range(value)):
+        kind, within_range, wanted = OPTIONS[option]
+        right_type = isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
+        if not (right_type and within_range(value)):
             raise UserError(f"{option} must be {wanted}, not {value!r}.")
     # As Python's own types, so that NumPy's scalars can be stored as JSON too.
     return ARCHITECTURES[name](**{key: type(defaults[key])(options[key]) for key in options})
@@ -71,7 +72,7 @@ def describe(module: nn.Module) -> tuple[str | None, dict[str, Any]]:
     for name, architecture in ARCHITECTURES.items():
         if type(module) is architecture:
             fields = (field.name for field in dataclasses.fields(module))
-            return name, {field: getattr(module, field) for field in fields if field in _RULES}
+            return name, {field: getattr(module, field) for field in fields if field in OPTIONS}
     return None, {}
 
 

@@ -5,6 +5,7 @@ import io
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
+from ..data.images import UnreadableImage
 from ..data.sources import Source
 from ..weights.run import Description
 
@@ -64,7 +66,7 @@ def run_report(
 <h1>{escape(name)}: {accuracy:.2%} on {len(scores.labels):,} held-out images</h1>
 <h2>Curves</h2>{_curves(records)}
 <h2>Confusion matrix</h2>{_confusion(scores, classes)}
-<h2>Worst mistakes</h2>{_mistakes(scores, classes, held_out)}
+<h2>Worst mistakes</h2>{_mistakes(scores, classes, held_out, description.preprocessing.white)}
 <h2>Settings</h2><table>{settings}</table></html>
 """
 
@@ -132,18 +134,26 @@ def _confusion(scores: Predictions, classes: Sequence[str]) -> str:
     )
 
 
-def _mistakes(scores: Predictions, classes: Sequence[str], held_out: Source) -> str:
+def _mistakes(
+    scores: Predictions, classes: Sequence[str], held_out: Source, white: float | None
+) -> str:
     wrong = np.flatnonzero(scores.predictions != scores.labels)
     figures = []
     for row in wrong[np.argsort(-scores.losses[wrong], kind="stable")][:MOST_MISTAKES]:
         index = int(scores.indices[row])
         figures.append(
-            f"<figure>{_thumbnail(held_out.picture(index, _shrink))}<figcaption>"
+            f"<figure>{_picture(held_out, index, white)}<figcaption>"
             f"is <b>{classes[scores.labels[row]]}</b><br>"
             f"taken for <b>{classes[scores.predictions[row]]}</b>, {scores.confidences[row]:.0%}"
             f"<br><small>{escape(held_out.name(index))}</small></figcaption></figure>"
         )
     return "".join(figures) or "None."
+
+
+def _picture(source: Source, index: int, white: float | None) -> str:
+    with suppress(UnreadableImage):  # its channels may be data that no picture can show
+        return _thumbnail(source.picture(index, _shrink, white))
+    return ""
 
 
 def _shrink(width: int, height: int) -> float:

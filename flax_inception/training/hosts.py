@@ -19,6 +19,7 @@ def join(coordinator: str, processes: int | None = None, process_id: int | None 
 
     `coordinator` is process 0's `HOST:PORT`, or `auto`. Only `auto` lets JAX ask the cluster.
     """
+    usual = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
     if coordinator == "auto":
         try:
             jax.distributed.initialize(num_processes=processes, process_id=process_id)
@@ -43,7 +44,7 @@ def join(coordinator: str, processes: int | None = None, process_id: int | None 
             coordinator_bind_address=coordinator,  # JAX's default is every interface
         )
     # JAX now swallows SIGTERM, as a notice of preemption. `stop_requests` does that job here.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, usual)
 
 
 def _check_can_listen(host: str, port: int) -> None:
@@ -86,13 +87,13 @@ def stop_requests() -> Iterator[list[int]]:
 
     def note(number: int, frame: Any) -> None:
         received.append(number)
-        signal.signal(signal.SIGINT, usual[signal.SIGINT])
+        signal.signal(signal.SIGINT, usual.get(signal.SIGINT, signal.SIG_IGN))
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    usual = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+    handlers = {n: signal.getsignal(n) or signal.SIG_DFL for n in (signal.SIGINT, signal.SIGTERM)}
+    usual = {n: each for n, each in handlers.items() if on_main_thread and each != signal.SIG_IGN}
     try:
-        for number in numbers:
+        for number in usual:
             signal.signal(number, note)
         yield received
     finally:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ from ..data.datasets import open_dataset
 from ..errors import UserError
 from ..inference.load import load
 from ..inference.model import Model
+from ..runtime import check_not_forked
+from ..weights.run import Description
 from ..weights.storage import locate, write_whole, writing_to
 from . import hosts
+from .devices import fit_to_devices, most_cpu_devices
 from .folder import REPORT, claimed, recorded_run
 from .loop import Intervals, Loop, evaluation_interval
-from .plan import Plan, default_recipe, fit_to_devices, make_plan, most_cpu_devices
+from .plan import Plan, default_recipe, make_plan
 from .progress import Progress
-from .recipes import Recipe, named_recipe
+from .recipes import BACKBONE_RATE, Recipe, named_recipe
 
 Location = str | os.PathLike[str]
 
@@ -40,6 +44,7 @@ class TrainingResult:
     top5: float
     loss: float
     unreadable: tuple[str, ...]  # the files that this process left out, each with the cause
+    left_out: int = 0  # held-out images that were not scored, because training had them too
 
 
 def train(
@@ -62,22 +67,36 @@ def train(
     model to fine-tune. `settings` override the fields of the recipe, which by default suits the
     data. After SIGTERM or Ctrl-C it saves, then raises `SystemExit` or `KeyboardInterrupt`.
     """
-    intervals = {"log": log_every, "evaluate": evaluate_every, "checkpoint": checkpoint_every}
-    for name, interval in intervals.items():
-        if interval is not None and interval < 1:
-            raise UserError(f"{name}_every must be at least 1, not {interval}.")
+    check_not_forked()
+    _check_counts(
+        devices=devices,
+        log_every=log_every,
+        evaluate_every=evaluate_every,
+        checkpoint_every=checkpoint_every,
+    )
+    if not isinstance(model, str | nn.Module | None):
+        raise UserError(f"model must be an architecture's name or a Flax module, not {model!r}.")
+    if not isinstance(recipe, str | Recipe | None):
+        raise UserError(f"recipe must be a recipe's name or a Recipe, not {recipe!r}.")
     chosen_batch = isinstance(recipe, Recipe) or settings.get("batch_size") is not None
+    chosen_rate = isinstance(recipe, Recipe) or settings.get("learning_rate") is not None
+    tuning = weights is not None and recipe in (None, "fine_tune")
     recipe = named_recipe(recipe) if isinstance(recipe, str) else recipe
     dataset = open_dataset(data)
     if weights is not None and not isinstance(weights, Model):
         weights = load(weights)
     recipe = recipe or default_recipe(model, data, dataset, weights)
-    options = settings.pop("options", {})
-    plan = make_plan(model, dataset, recipe.override(**settings), weights, options)
+    options = Recipe().override(options=settings.pop("options", None)).options
+    recipe = recipe.override(**settings)
 
-    name = models.describe(plan.module)[0] or type(plan.module).__name__
+    name = _name(model or (weights.module if weights else recipe.model))
     folder = locate(_default_folder(name, data) if out is None else out)
-    plan, devices = _on_devices(plan, folder, devices, chosen_batch)
+    recorded = recorded_run(folder)
+    format_1 = recorded if recorded and recorded.format == 1 else None
+    if tuning and not (chosen_rate or recipe.freeze or recipe.train_batch_norm or format_1):
+        recipe = replace(recipe, learning_rate=BACKBONE_RATE)
+    plan = make_plan(model, dataset, recipe, weights, options, format_1)
+    plan, devices = _on_devices(plan, recorded, devices, chosen_batch)
     every = Intervals(log_every, evaluate_every or evaluation_interval(plan), checkpoint_every)
     progress = Progress(plan.steps, quiet or not hosts.is_first())
     description = plan.describe()
@@ -89,6 +108,8 @@ def train(
             f"{plan.steps:,} steps of {plan.recipe.batch_size} on "
             f"{devices * jax.process_count()} x {jax.default_backend()}."
         )
+        if left_out := plan.splits.left_out:
+            progress.say(f"Held-out images left out, since training has them too: {left_out:,}.")
         loop = Loop(plan, devices, folder, every, progress)
         variables, scores = loop.finish()
         if loop.journal:
@@ -104,14 +125,27 @@ def train(
     own_module = None if description.architecture else plan.module
     trained = Model.from_stored(description.with_variables(variables), own_module)
     unreadable = tuple(sorted(loop.unreadable))
-    return TrainingResult(trained, folder, **scores.summary(), unreadable=unreadable)
+    return TrainingResult(
+        trained, folder, **scores.summary(), unreadable=unreadable, left_out=left_out
+    )
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if value is not None and not (whole and value >= 1):
+            raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def _name(model: str | nn.Module) -> str:
+    return model if isinstance(model, str) else models.describe(model)[0] or type(model).__name__
 
 
 def _on_devices(
-    plan: Plan, folder: epath.Path, devices: int | None, chosen_batch: bool
+    plan: Plan, recorded: Description | None, devices: int | None, chosen_batch: bool
 ) -> tuple[Plan, int]:
     """Fit the batch to the devices. A run keeps the batch that it started with."""
-    recipe, recorded = plan.recipe, recorded_run(folder)
+    recipe = plan.recipe
     if recorded and not chosen_batch and recorded.settings["requested_batch"] == recipe.batch_size:
         recipe, chosen_batch = replace(recipe, batch_size=recorded.settings["batch_size"]), True
     most = most_cpu_devices(plan.module, plan.preprocessing.shape, recipe)

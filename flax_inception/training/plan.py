@@ -10,22 +10,20 @@ import jax
 import numpy as np
 
 from .. import models
-from ..cost import count
 from ..data.dataset import SMALL, Dataset
 from ..data.preprocessing import Preprocessing
+from ..data.provenance import Provenance
 from ..errors import UserError
 from ..inference.model import Model
 from ..layers.foreign import adapt
 from ..ops import plain
-from ..weights.run import Description
+from ..weights.run import FORMAT, Description
+from ..weights.unstated import require_stated, restated
+from .holding_out import Splits, choose_splits
 from .recipes import RECIPES, Recipe
 
 TRAINING_OPTIONS = ("aux_heads", "dropout", "aux_dropout")  # pretrained weights fix the others
 MOST_STEPS = 2**31 - 1  # the devices count them in int32
-MOST_CPU_DEVICES = 16  # by default, since each has its own copy of the weights and the optimiser
-# Each CPU device exchanges and updates all the weights. Once they outgrow the cache, it must have
-# this many of the forward pass's multiply-adds for each weight to be worth that.
-CACHED_WEIGHTS, LEAST_MACS_A_WEIGHT = 2**24, 160
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,15 @@ class Plan:
 
     module: nn.Module
     recipe: Recipe
-    dataset: Dataset
+    splits: Splits
     preprocessing: Preprocessing
     pretrained: Model | None
     requested_batch: int
+    format: int = FORMAT
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.splits.dataset
 
     @property
     def steps(self) -> int:
@@ -47,16 +50,15 @@ class Plan:
         architecture, options = models.describe(self.module)
         settings = asdict(self.recipe) | {
             "requested_batch": self.requested_batch,
-            "data": self.dataset.fingerprint,
+            "data": self.splits.fingerprint,
             "weights": self.pretrained and _checksum(self.pretrained.variables),
         }
-        for resolved in ("model", "options", "image_size"):  # these are stored as they came out
+        for resolved in ("model", "options", "image_size", "white"):  # stored as they came out
             del settings[resolved]
         if architecture is None:
             settings["module"] = " ".join(re.sub(r" at 0x\w+", "", repr(self.module)).split())
-        return Description(
-            architecture, options, self.preprocessing, self.dataset.classes, settings
-        )
+        parts = architecture, options, self.preprocessing, self.dataset.classes, settings
+        return Description(*parts, self.splits.provenance, self.format)
 
 
 def default_recipe(
@@ -78,14 +80,23 @@ def make_plan(
     recipe: Recipe,
     pretrained: Model | None,
     options: dict[str, Any],
+    format_1: Description | None = None,
 ) -> Plan:
-    """`options` are the user's own for the architecture. Unlike the recipe's, each must apply."""
-    if recipe.hold_out:
-        dataset = dataset.for_tuning(recipe.hold_out)
+    """`options` are the user's own for the architecture. Unlike the recipe's, each must apply.
+
+    `format_1` is a run of that format to resume, under the rules that it started with.
+    """
     if len(dataset.classes) < 2:
         raise UserError("The data has one class, and a classifier needs at least two.")
-    if not len(dataset.held_out):
-        raise UserError("No image is left to hold out. Give each class at least two images.")
+    recipe = _with_batch_norm(recipe, pretrained is not None, format_1 is not None)
+    if pretrained and format_1:  # that format guessed a port's preprocessing
+        pretrained = replace(pretrained, preprocessing=format_1.preprocessing)
+    splits = choose_splits(
+        dataset.for_tuning(recipe.hold_out) if recipe.hold_out else dataset,
+        pretrained.trained_on if pretrained else Provenance(),
+        format_1.settings["data"] if format_1 else None,
+    )
+    dataset = splits.dataset
     if recipe.total_steps(len(dataset.train)) > MOST_STEPS:
         raise UserError(f"A run has at most {MOST_STEPS:,} steps. Lower --epochs or --steps.")
     size = recipe.image_size or dataset.image_size
@@ -107,10 +118,12 @@ def make_plan(
         module = models.create(name, **options | {"num_classes": len(dataset.classes)})
 
     if pretrained:
-        preprocessing = pretrained.preprocessing
-        preprocessing = replace(preprocessing, size=recipe.image_size or preprocessing.size)
+        size = recipe.image_size or pretrained.preprocessing.size
+        preprocessing = restated(pretrained.preprocessing, {"size": size})  # a square
+        require_stated(preprocessing if recipe.image_size else pretrained.preprocessing)
     else:
         preprocessing = _new_preprocessing(module, dataset, recipe.image_size)
+    preprocessing = replace(preprocessing, white=recipe.white or preprocessing.white)
     if recipe.freeze and not (pretrained and hasattr(module, "classifier")):
         raise UserError(
             "A frozen backbone needs pretrained --weights, and a module whose `classifier` names "
@@ -120,46 +133,18 @@ def make_plan(
         _check_output(module, preprocessing, len(dataset.classes))
     else:
         module.check_input((1, *preprocessing.shape))
-    return Plan(module, recipe, dataset, preprocessing, pretrained, recipe.batch_size)
+    version = 1 if format_1 else FORMAT
+    return Plan(module, recipe, splits, preprocessing, pretrained, recipe.batch_size, version)
 
 
-def most_cpu_devices(module: nn.Module, shape: tuple[int, ...], recipe: Recipe) -> int:
-    """How many CPU devices pay. AlexNet on a small batch is quickest on one, with all the cores."""
-    on_cpu = jax.default_backend() == "cpu"
-    if not on_cpu or recipe.freeze or recipe.norm_group or not models.describe(module)[0]:
-        return MOST_CPU_DEVICES
-    cost = count(module, shape)
-    if cost.params <= CACHED_WEIGHTS:
-        return MOST_CPU_DEVICES
-    worth = (
-        cost.macs * recipe.batch_size // jax.process_count() // (cost.params * LEAST_MACS_A_WEIGHT)
-    )
-    return min(max(worth, 1), MOST_CPU_DEVICES)
-
-
-def fit_to_devices(
-    recipe: Recipe, devices: int | None, *, chosen: bool, most_cpus: int = MOST_CPU_DEVICES
-) -> tuple[int, int]:
-    """The global batch and the number of local devices. A `chosen` batch is never changed."""
-    batch, available = recipe.batch_size, jax.local_device_count()
-    if devices is not None and not 1 <= devices <= available:
-        raise UserError(f"devices must be from 1 to {available}, the number here, not {devices}.")
-    unit = jax.process_count() * recipe.accumulate
-    if devices is None and jax.default_backend() == "cpu":
-        counts = range(1, min(available, most_cpus) + 1)
-        devices = max((n for n in counts if batch % (n * unit) == 0), default=1)
-    devices = devices or available
-    unit *= devices
-    if batch % unit == 0:
-        return batch, devices
-    nearest = [size for size in (batch // unit * unit, batch // unit * unit + unit) if size]
-    if chosen:
-        parts = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
-        raise UserError(
-            f"A batch of {batch} does not divide among {devices * jax.process_count()} "
-            f"devices{parts}. Use --batch-size {' or '.join(map(str, nearest))}, or other devices."
-        )
-    return min(nearest, key=lambda size: abs(size - batch)), devices
+def _with_batch_norm(recipe: Recipe, pretrained: bool, format_1: bool) -> Recipe:
+    """New statistics under a trained head would undo much of what it has learned."""
+    if recipe.train_batch_norm is False and not pretrained:
+        raise UserError("Without --weights there are no batch statistics to keep.")
+    if pretrained and not format_1:
+        return replace(recipe, train_batch_norm=bool(recipe.train_batch_norm))
+    usual = recipe.updates_statistics != recipe.freeze
+    return replace(recipe, train_batch_norm=None) if usual else recipe
 
 
 def _is_small(size: int | None) -> bool:

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
 from ..data.augmentation import PAPER, Augmentation
 from ..errors import UserError
+from ..models import OPTIONS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,7 @@ class Recipe:
     model: str = "googlenet_bn"
     options: dict[str, Any] = field(default_factory=dict)  # each goes to the models that take it
     image_size: int | None = None  # by default small images' own size, else the network's
+    white: float | None = None  # the value of white in images of over 8 bits
     augmentation: Augmentation = PAPER
     hold_out: float = 0.0  # validate on this share of the training split, to choose settings
 
@@ -39,6 +42,7 @@ class Recipe:
     accumulate: int = 1  # each batch goes through the network in this many parts
     norm_group: int | None = None  # so many devices share batch statistics; by default all
     freeze: bool = False  # train the classifier alone
+    train_batch_norm: bool | None = None  # by default, pretrained weights keep their statistics
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -47,9 +51,15 @@ class Recipe:
                 object.__setattr__(self, setting.name, value := value.item())
             if get_origin(setting.type) is Literal and value not in choices:
                 raise UserError(f"{setting.name} must be one of {', '.join(choices)}, not {value}.")
-            holds, wording = _LIMITS.get(setting.name, (None, None))
-            if holds and value is not None and not holds(value):
-                raise UserError(f"{setting.name} must be {wording}, not {value}.")
+            holds, wording = _LIMITS.get(setting.name, (lambda _: True, None))
+            if not (_has_type(value, setting.type) and (value is None or holds(value))):
+                raise UserError(f"{setting.name} must be {wording}, not {value!r}.")
+        object.__setattr__(self, "options", dict(self.options))
+        object.__setattr__(self, "staircase", self.staircase and tuple(self.staircase))
+
+    @property
+    def updates_statistics(self) -> bool:
+        return not self.freeze if self.train_batch_norm is None else self.train_batch_norm
 
     def total_steps(self, examples: int) -> int:
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)
@@ -64,7 +74,17 @@ class Recipe:
             raise UserError("Give the run's length in epochs or in steps, not both.")
         if "epochs" in changes:
             changes["steps"] = None
-        return replace(self, **changes | {"options": self.options | changes.get("options", {})})
+        changed = replace(self, **changes)
+        return replace(changed, options=self.options | changed.options)
+
+
+def _has_type(value: Any, annotation: Any) -> bool:
+    """An int is a float and a list a tuple, but a bool is no number."""
+    if isinstance(annotation, UnionType):
+        return any(_has_type(value, option) for option in get_args(annotation))
+    kind = get_origin(annotation) or annotation
+    allowed = {float: int | float, tuple: tuple | list, Literal: str}.get(kind, kind)
+    return isinstance(value, allowed) and isinstance(value, bool) == (kind is bool)
 
 
 def _is_staircase(value: Any) -> bool:
@@ -74,11 +94,12 @@ def _is_staircase(value: Any) -> bool:
     return False
 
 
-_COUNT = (lambda x: isinstance(x, int) and x > 0, "a whole number above 0")
+_COUNT = (lambda x: x > 0, "a whole number above 0")
 _POSITIVE = (lambda x: 0 < x < math.inf, "above 0")
 _LIMITS: dict[str, Any] = {
     **dict.fromkeys(["image_size", "steps", "batch_size", "accumulate", "norm_group"], _COUNT),
-    **dict.fromkeys(["epochs", "learning_rate", "clip"], _POSITIVE),
+    **dict.fromkeys(["epochs", "learning_rate", "clip", "white"], _POSITIVE),
+    **dict.fromkeys(["freeze", "train_batch_norm"], (lambda _: True, "True or False")),
     **dict.fromkeys(["weight_decay", "aux_weight"], (lambda x: 0 <= x < math.inf, "at least 0")),
     **dict.fromkeys(
         ["hold_out", "warmup", "label_smoothing", "averaging"],
@@ -88,11 +109,14 @@ _LIMITS: dict[str, Any] = {
         _is_staircase,
         "a factor up to 1 and the epochs between its uses, as in (0.1, 30)",
     ),
-    "seed": (
-        lambda x: isinstance(x, int) and 0 <= x < 2**31,
-        f"a whole number from 0 to {2**31 - 1}",
-    ),
+    "seed": (lambda x: 0 <= x < 2**31, f"a whole number from 0 to {2**31 - 1}"),
+    "model": (bool, "an architecture's name"),
+    "options": (lambda x: set(x) <= set(OPTIONS), f"a dict with keys from {', '.join(OPTIONS)}"),
+    "augmentation": (lambda _: True, "an Augmentation"),
 }
+
+# `fine_tune`'s rate for all layers. With batch norm in inference mode, the head's ruins them.
+BACKBONE_RATE = 1e-3
 
 _NARROW = {"width": 0.25, "dropout": 0.1}
 _GENTLE = Augmentation(min_area=0.75, max_aspect=1.15)  # no flips: they would spoil writing

@@ -17,7 +17,7 @@ from .evaluation import PADDING, Scores, score, without_padding
 from .step import AXIS, METRICS, Groups, Learner, State, Weights
 
 T = TypeVar("T")
-SECONDS_A_CALL = 12  # long enough to hide a call's overhead, short enough to heed a signal
+SECONDS_A_CALL = 4  # long enough to hide a call's overhead, short enough to heed a signal
 MOST_STEPS_A_CALL = 16
 # On a CPU, JAX 0.12 holds more memory with each step until the call ends. Unless steps are brief,
 # this many hide nearly all of a call's page faults.
@@ -131,6 +131,14 @@ class Replicas:
                 self.fetch(self._evaluate(weights, *jax.device_put(shares, self._sharding)))
             )
         return without_padding(scores)
+
+    def compile_evaluation(self, state: State) -> None:
+        """Ahead of its use, since no signal is heard while XLA compiles."""
+        rows = self._batch_shape[0] // self.learner.recipe.accumulate
+        images = np.zeros((self._devices, rows, *self._batch_shape[1:]), np.uint8)
+        numbers = np.zeros((self._devices, rows), np.int32)
+        shares = jax.device_put([images, numbers, numbers], self._sharding)
+        jax.block_until_ready(self._evaluate(state.weights, *shares))
 
     def replicate(self, tree: T) -> T:
         """A copy of `tree` on each device."""

@@ -21,7 +21,9 @@ HUGE = 2.0**100  # beside this, a batch's own variance is lost in rounding
 
 def settled_variables(replicas: Replicas, state: State, batches: Iterable[tuple[Any, ...]]) -> Tree:
     """The variables to evaluate and to load: the averaged weights where the recipe has them, with
-    the mean statistics of `batches`. `state` is on the host, and stays as it is."""
+    the mean statistics of `batches`. `state` is on the host, and stays as it is.
+
+    Without a batch, they are the newest weights and their running averages."""
     learner = replicas.learner
     weights = state.weights._replace(learned=state.average or state.weights.learned)
     running = flatten_dict(learner.statistics.unpack(weights.statistics))
@@ -47,5 +49,7 @@ def settled_variables(replicas: Replicas, state: State, batches: Iterable[tuple[
             momentum = {path: moving[path[:-1]] for path in running if path[:-1] in moving}
         new = after_a_step({path: np.zeros_like(running[path]) for path in momentum}, staged)
         measured.append({path: new[path] / momentum[path] for path in momentum})
+    if not measured:
+        return learner.unpack(state.weights)
     fresh = jax.tree.map(lambda *values: np.mean(values, axis=0), *measured)
     return merge(learner.unpack(weights), unflatten_dict(fresh))

@@ -1,6 +1,7 @@
 """The loss and the train step: pure functions of one device's share of the batch."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
@@ -14,6 +15,7 @@ from jax import Array, lax
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..layers import AUX_LOGITS
+from ..layers.conv import frozen_statistics
 from ..layers.foreign import adapt, convolves_plainly, flax_layers_across_devices
 from ..models import describe
 from ..ops import across_devices, plain
@@ -91,7 +93,12 @@ class Learner:
     ) -> tuple[State, Array]:
         """Learn from one batch of uint8 images. Gives the new state, and the `METRICS`."""
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
-        with across_devices(AXIS, groups), flax_layers_across_devices():
+        with (
+            across_devices(AXIS, groups),
+            flax_layers_across_devices(),
+            nullcontext() if self.recipe.updates_statistics else frozen_statistics(),
+            nullcontext() if self.recipe.precision == "bfloat16" else _full_precision(),
+        ):
             gradient, statistics, scores = self._accumulate(state.weights, images, labels, key)
         gradient, scores = lax.pmean((gradient, scores), AXIS)
         if groups:  # each group has seen its own batch statistics
@@ -114,7 +121,8 @@ class Learner:
     def logits(self, weights: Weights, images: Array) -> Array:
         """Inference on uint8 images, at the precision of the stored weights."""
         inputs = self._normalise(images).astype(self.dtype)
-        return widen(cast(Array, self.module.apply(self.unpack(weights), inputs)))
+        with _full_precision():
+            return widen(cast(Array, self.module.apply(self.unpack(weights), inputs)))
 
     def first_state(self, variables: Mapping[str, Any], seed: int) -> State:
         weights = self.pack(variables)
@@ -143,7 +151,7 @@ class Learner:
             logits, changed = self.module.apply(
                 merge(learned, *others),
                 inputs,
-                train=not self.recipe.freeze,
+                train=self.recipe.updates_statistics or not self.recipe.freeze,
                 rngs=rngs,
                 mutable=["batch_stats", AUX_LOGITS],
             )
@@ -193,9 +201,16 @@ class Learner:
             return nn.unbox(self.module.init(jax.random.key(seed), images))
 
     def _role(self, path: tuple[str, ...]) -> str:
-        if self.recipe.freeze:
-            return "learned" if path[:2] == ("params", self.classifier) else "fixed"
-        return {"params": "learned", "batch_stats": "statistics"}.get(path[0], "fixed")
+        if path[0] == "batch_stats" and self.recipe.updates_statistics:
+            return "statistics"
+        if path[0] == "params" and (path[1] == self.classifier or not self.recipe.freeze):
+            return "learned"
+        return "fixed"
+
+
+def _full_precision() -> AbstractContextManager[None]:
+    """Unless it is asked not to, a GPU or TPU rounds the factors of float32 products."""
+    return jax.default_matmul_precision("highest")
 
 
 def merge(*trees: Tree) -> Tree:

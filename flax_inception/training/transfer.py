@@ -1,15 +1,11 @@
-"""The variables that a run starts from: new ones, or pretrained ones under a new head."""
-
-from contextlib import suppress
-from dataclasses import replace
+"""The variables that a run starts from: new ones, or pretrained ones under a fitting head."""
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from ..data.dataset import Dataset
 from ..errors import UserError
-from ..inference.model import Model
-from ..inference.scoring import match_classes
+from ..inference.classes import match_names
+from ..inference.classifier import class_logits
 from .packing import Tree
 from .plan import Plan
 from .step import Learner
@@ -18,19 +14,18 @@ from .step import Learner
 def first_variables(plan: Plan, learner: Learner) -> Tree:
     if plan.pretrained is None:
         return learner.initialise(plan.recipe.seed)
-    columns = _head_columns(plan.pretrained, plan.dataset)
-    classes = len(plan.dataset.classes)
-    known, variables, new = flatten_dict(dict(plan.pretrained.variables)), {}, []
+    model, classes = plan.pretrained, plan.dataset.classes
+    columns = _head_columns(match_names(classes, model.labels, model.wordnet_ids), model.labels)
+    same_classes = columns == list(range(len(model.labels)))
+    known, variables, new = flatten_dict(dict(model.variables)), {}, []
     for path, wanted in flatten_dict(learner.shapes).items():
-        in_head = path[1] == learner.classifier
         in_auxiliary = path[1].lower().startswith("aux")
-        if in_auxiliary and wanted.shape[-1] == classes and not isinstance(columns, slice):
+        if path[1] == learner.classifier:
+            variables[path] = _head(known.get(path), columns, wanted.shape)
+        elif in_auxiliary and wanted.shape[-1] == len(classes) and not same_classes:
             new.append(path)  # what it knows is about other classes, or in another order
-        elif in_head and columns is None:
-            # A random head would send noise into the backbone before it had learned anything.
-            variables[path] = np.zeros(wanted.shape, wanted.dtype)
         elif path in known and known[path].shape == wanted.shape:
-            variables[path] = known[path][..., columns] if in_head else known[path]
+            variables[path] = known[path]
         elif in_auxiliary:
             new.append(path)
         else:
@@ -44,13 +39,16 @@ def first_variables(plan: Plan, learner: Learner) -> Tree:
     return unflatten_dict(variables)
 
 
-def _head_columns(model: Model, dataset: Dataset) -> slice | np.ndarray | None:
-    """What puts the model's classes in the data's order, if they are the same classes."""
-    if dataset.classes == tuple(model.labels):  # even if two of them share a name
-        return slice(None)
-    with suppress(UserError):
-        # By name only: ten digits are not ten kinds of clothing.
-        columns = match_classes(replace(dataset, numbered=False), model.labels, model.wordnet_ids)
-        if sorted(columns) == list(range(len(model.labels))):
-            return columns
-    return None
+def _head_columns(matches: list[int | None], labels: tuple[str, ...]) -> list[int | None]:
+    """The head carries over if the data has only dropped classes, or only added some."""
+    related = None not in matches or set(matches) >= set(range(len(labels)))
+    return matches if related else [None] * len(matches)
+
+
+def _head(old: np.ndarray | None, columns: list[int | None], shape: tuple[int, ...]) -> np.ndarray:
+    """A new class starts at zero: random weights would send noise into the backbone."""
+    head = np.zeros(shape, np.float32 if old is None else old.dtype)
+    if old is not None and old.shape[:-1] == shape[:-1]:
+        kept = [place for place, column in enumerate(columns) if column is not None]
+        head[..., kept] = class_logits(np.asarray(old))[..., [columns[place] for place in kept]]
+    return head

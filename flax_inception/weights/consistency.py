@@ -46,7 +46,7 @@ def _expected(
     architecture = describe(module)[0]
     if architecture and isinstance(module, Network):
         module.check_input((1, *shape))
-        slots = architecture_slots(architecture, module, shape[-1]).values()
+        slots = architecture_slots(architecture, module, shape).values()
         return {"/".join(slot.path): slot.shape for slot in slots}, module.num_classes
     try:
         with plain():

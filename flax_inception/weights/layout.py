@@ -78,6 +78,8 @@ def slots(architecture: str, module: nn.Module, image_shape: Sequence[int]) -> d
 
 
 @lru_cache(maxsize=16)
-def architecture_slots(architecture: str, network: Network, channels: int) -> dict[str, Slot]:
-    """`slots`, traced once: the variables of our networks do not depend on the image's size."""
-    return slots(architecture, network, (network.image_size, network.image_size, channels))
+def architecture_slots(
+    architecture: str, network: Network, shape: tuple[int, ...]
+) -> dict[str, Slot]:
+    """`slots`, traced once for a port and for the check of its parts."""
+    return slots(architecture, network, shape)

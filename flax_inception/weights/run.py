@@ -12,6 +12,7 @@ from etils import epath
 from ..data.preprocessing import Preprocessing
 from ..data.provenance import Provenance
 from ..errors import UserError
+from ..runtime import check_not_forked
 from .checkpoints import CHECKPOINTS, DESCRIPTION, FORMAT, DamagedCheckpoint, read_checkpoint, steps
 from .checksums import checked_json, with_checksum
 from .storage import exists, locate, read_whole, write_whole
@@ -56,6 +57,7 @@ def is_run(path: str | os.PathLike[str]) -> bool:
 
 def read_run(path: str | os.PathLike[str]) -> StoredModel:
     """The newest model in the folder `RUN`, or the one in `RUN/checkpoints/STEP`."""
+    check_not_forked()  # TensorStore would abort
     folder, step = _split(path)
     description, saved = read_description(folder), steps(folder)
     if step is None and not saved:

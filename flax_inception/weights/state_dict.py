@@ -59,7 +59,7 @@ def _layout(stored: StoredModel) -> dict[str, Slot]:
             "of your own. `model.save` writes any model."
         )
     module = create(stored.architecture, **stored.options)
-    return architecture_slots(stored.architecture, module, stored.preprocessing.shape[-1])
+    return architecture_slots(stored.architecture, module, stored.preprocessing.shape)
 
 
 def _counter_keys(layout: Mapping[str, Slot]) -> list[str]:

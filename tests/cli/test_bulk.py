@@ -4,7 +4,6 @@ import csv
 import json
 import os
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ import pytest
 from PIL import Image
 
 from flax_inception import cli, models, runtime
-from flax_inception.data.datasets import open_dataset
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.inference import load as load_file
 from flax_inception.inference.load import load

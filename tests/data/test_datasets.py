@@ -1,7 +1,6 @@
 import gzip
 import hashlib
 import shutil
-import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -62,21 +61,33 @@ def test_a_folder_gets_a_fifth_of_each_class_held_out_wherever_it_lies(tmp_path)
 
 def test_new_photos_do_not_redraw_the_held_out_ones(tmp_path, monkeypatch):
     def lowest(names):
-        return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest()[7::-1])
+        return sorted(names, key=lambda n: hashlib.sha256(Path(n).read_bytes()).digest()[7::-1])
 
-    cats, owls = ([f"{name}/{i}.png" for i in range(20)] for name in ("cat", "été/2024"))
-    fill(tmp_path, cats + [unicodedata.normalize("NFD", name) for name in owls])
     monkeypatch.chdir(tmp_path)
-    for new in ("cat/a.png", "cat/b.png", "cat/c.png"):
-        cats.append(new)
-        fill(tmp_path, [new])
-        data, count = open_dataset("."), round(len(cats) / 5)
-        held, tuning = (
-            {unicodedata.normalize("NFC", name) for name in contents(source, ".")}
-            for source in (data.held_out, data.for_tuning(0.125).held_out)
-        )
-        assert held == {*lowest(cats)[:count], *lowest(owls)[:4]}
-        assert tuning == {*lowest(cats)[count : count + 2], *lowest(owls)[4:6]}
+    cats, owls = ([f"{name}/{i}.bmp" for i in range(23)] for name in ("cat", "owl"))
+    for seed, name in enumerate(owls + cats):
+        Path(name).parent.mkdir(exist_ok=True)
+        photo(seed=seed).save(name)
+        if seed >= 43:
+            present, data = cats[: seed - 22], open_dataset(".")
+            count = round(len(present) / 5)
+            held, tuning = (set(contents(d.held_out, ".")) for d in (data, data.for_tuning(0.125)))
+            assert held == {*lowest(present)[:count], *lowest(owls)[:5]}
+            assert tuning == {*lowest(present)[count : count + 2], *lowest(owls)[5:7]}
+
+
+def test_names_and_copies_take_no_image_across_the_split(tmp_path):
+    paths = fill(tmp_path, [f"{name}/{i}.png" for name in ("cat", "owl") for i in range(20)])
+    before = open_dataset(tmp_path)
+    order, held = before.train.digests.tolist(), set(before.held_out.digests)
+    for path, number in zip(paths, np.random.default_rng(0).permutation(40), strict=True):
+        path.rename(path.with_name(f"new {number}.png"))
+    renamed = open_dataset(tmp_path)
+    assert renamed.train.digests.tolist() == order and renamed.fingerprint == before.fingerprint
+    for path in list(tmp_path.glob("*/*")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    copied = open_dataset(tmp_path)
+    assert set(copied.held_out.digests) == held and set(copied.train.digests) == set(order)
 
 
 def test_a_folder_of_small_grey_images_says_so(tmp_path):

@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import pickle
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -188,7 +189,7 @@ def test_compiling_happens_once_for_each_precision_and_calibration(monkeypatch):
 
     def record(module, variables, precision, calibration, output):
         calls.append((precision, calibration))
-        return lambda batch: np.zeros((len(batch), 7))
+        return mock.Mock(dispatch=lambda batch: np.zeros((len(batch), 7)))
 
     monkeypatch.setattr(model_file, "compile_network", record)
     monkeypatch.setattr(model_file, "CALIBRATION_IMAGES", 4)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-from dataclasses import replace
 
 import chex
 import flax.linen as nn
@@ -17,12 +16,9 @@ from flax_inception.errors import UserError
 from flax_inception.inference.load import load
 from flax_inception.training import loop
 from flax_inception.training.job import train
-from flax_inception.training.plan import make_plan
 from flax_inception.training.recipes import Recipe
-from flax_inception.training.step import Learner
-from flax_inception.training.transfer import first_variables
 from flax_inception.weights import run
-from tests.training.toys import metrics_of, write_pictures
+from tests.training.toys import metrics_of
 
 SHORT = {"steps": 24, "batch_size": 32, "learning_rate": 0.02, "averaging": 0.9, "devices": 2}
 OFTEN = {"log_every": 1, "evaluate_every": 12}
@@ -118,6 +114,26 @@ def test_ctrl_c_saves_and_then_interrupts_the_caller(halfway, monkeypatch):
     assert steps_kept(halfway) == [12, 14]
 
 
+@pytest.mark.parametrize("stage", ["_variables", "_evaluate"])
+def test_a_signal_cuts_the_last_evaluation_short_and_resuming_makes_up_for_it(
+    finished, halfway, monkeypatch, stage
+):
+    usual = getattr(loop.Loop, stage)
+
+    def terminated(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)
+        return usual(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(loop.Loop, stage, terminated)
+        train("toy", "digits", halfway, **SHORT, **OFTEN)
+    assert steps_kept(halfway) == [12, 24] and len(metrics_of(halfway, "held_out_top1")) == 1
+    train("toy", "digits", halfway, **SHORT, **OFTEN)
+    chex.assert_trees_all_equal(load(halfway).variables, finished.model.variables)
+    for key in "loss", "held_out_loss":
+        assert metrics_of(halfway, key) == metrics_of(finished.folder, key)
+
+
 class Flagged(nn.Module):
     @nn.compact
     def __call__(self, x, train=True):
@@ -148,67 +164,6 @@ def test_a_users_module_trains_and_scores_well_after_one_epoch(module, tmp_path)
 def test_a_module_with_the_wrong_head_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"10 classes.*returns \(1, 7\)"):
         train(Modeless(7), "digits", tmp_path)
-
-
-@pytest.mark.parametrize("freeze", [True, False])
-def test_fine_tuning_swaps_the_head_and_frozen_means_unchanged(finished, tmp_path, freeze):
-    data = write_pictures(tmp_path / "data")
-    result = train(data=data, out=tmp_path / "run", weights=finished.folder, freeze=freeze)
-    assert result.model.labels == ("dark", "light") and result.top1 == 1
-    assert result.model.preprocessing == finished.model.preprocessing
-    before, after = (
-        [
-            {name: layer for name, layer in collection.items() if name != "fc"}
-            for collection in (model.variables["params"], model.variables["batch_stats"])
-        ]
-        for model in (finished.model, load(tmp_path / "run"))
-    )
-    assert set(jax.tree.leaves(jax.tree.map(np.array_equal, before, after))) == {freeze}
-
-
-def test_fine_tuning_on_the_same_classes_keeps_the_head(finished, tmp_path):
-    gentle = {"steps": 1, "learning_rate": 1e-9}
-    assert train(out=tmp_path, weights=finished.model, **gentle).top1 == finished.top1
-
-
-def test_new_auxiliary_heads_need_a_backbone_that_learns(finished, tmp_path):
-    settings = {"out": tmp_path, "weights": finished.model, "options": {"aux_heads": True}}
-    with pytest.raises(UserError, match="--no-freeze"):
-        train(**settings)
-    assert "aux" in train(**settings, freeze=False, steps=1).model.variables["params"]
-
-
-def test_folders_named_by_wordnet_id_keep_the_head_too(finished):
-    model = replace(finished.model, labels=tuple("abcdefghij"), wordnet_ids=finished.model.labels)
-    plan = make_plan(None, open_dataset("digits"), Recipe(), model, {})
-    learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
-    chex.assert_trees_all_equal(first_variables(plan, learner), model.variables)
-
-
-def test_the_head_follows_its_classes_into_another_order(finished):
-    def first_head(labels):
-        model = replace(finished.model, labels=tuple(labels))
-        plan = make_plan(None, open_dataset("digits"), Recipe(), model, {})
-        learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
-        return first_variables(plan, learner)["params"]["fc"]
-
-    rolled = jax.tree.map(lambda x: np.roll(x, 1, -1), finished.model.variables["params"]["fc"])
-    chex.assert_trees_all_equal(first_head("1234567890"), rolled)
-    assert not first_head("abcdefghij")["kernel"].any()
-
-
-def test_an_auxiliary_head_is_kept_only_for_classes_in_the_same_order(finished):
-    def first(model, **options):
-        plan = make_plan(None, open_dataset("digits"), Recipe(), model, options)
-        learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
-        return plan.module, first_variables(plan, learner)
-
-    module, variables = first(finished.model, aux_heads=True)
-    model = replace(finished.model, module=module, variables=jax.tree.map(np.ones_like, variables))
-    for labels, kept in ("0123456789", True), ("1234567890", False):
-        _, variables = first(replace(model, labels=tuple(labels)), aux_heads=True)
-        leaves = jax.tree.leaves(variables["params"]["aux"])
-        assert [(x == 1).all() for x in leaves if x.shape[-1] == 10] == [kept, kept]
 
 
 def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch):

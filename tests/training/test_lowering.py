@@ -11,9 +11,10 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from flax_inception import models
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.inference.functions import Inference
-from flax_inception.training.recipes import RECIPES
+from flax_inception.training.recipes import RECIPES, Recipe
 from flax_inception.training.replicas import Staged, run_steps, statistics_groups
 from flax_inception.training.step import AXIS, Learner
+from tests.training.toys import GREY, Toy
 
 DEVICES = 256
 MESH = AbstractMesh((DEVICES,), (AXIS,))
@@ -110,3 +111,16 @@ def test_inference_holds_cpu_forms_only_for_a_cpu(learner, platform):
     else:
         assert_portable(text)
     assert ("stablehlo.gather" in text) == (platform == "cpu")  # prepared kernels have no scope
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_float32_is_never_rounded_in_a_step_or_an_evaluation(precision):
+    learner = Learner(Toy(), Recipe(batch_size=8 * DEVICES, precision=precision), GREY, 10**6)
+    state = jax.tree.map(spread_like, learner.first_state(learner.initialise(0), 0))
+    images, labels = spread(8, *GREY.shape, dtype=np.uint8), spread(8, dtype=np.int32)
+    programs = [on_every_device(learner.logits).trace(state.weights, images)]
+    if precision == "float32":
+        programs.append(on_every_device(learner.step).trace(state, images, labels))
+    for program in programs:
+        products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", lowered(program, "tpu"))
+        assert products and all("HIGHEST" in product for product in products)

@@ -19,8 +19,8 @@ from tests.training.toys import has_logged, metrics_of, wait_until, write_pictur
 
 @pytest.fixture
 def data(tmp_path):
-    for split in ("train", "val"):
-        write_pictures(tmp_path / "data" / split, each=4)
+    for seed, split in enumerate(("train", "val")):
+        write_pictures(tmp_path / "data" / split, each=4, seed=seed)
     return tmp_path / "data"
 
 

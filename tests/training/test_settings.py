@@ -4,6 +4,7 @@ import signal
 import socket
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -12,12 +13,9 @@ from flax_inception import cli, models
 from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.training import hosts
-from flax_inception.training.plan import (
-    default_recipe,
-    fit_to_devices,
-    make_plan,
-    most_cpu_devices,
-)
+from flax_inception.training.devices import fit_to_devices, most_cpu_devices
+from flax_inception.training.job import train
+from flax_inception.training.plan import default_recipe, make_plan
 from flax_inception.training.recipes import RECIPES, Recipe
 
 
@@ -51,10 +49,28 @@ def test_a_chosen_batch_that_does_not_divide_gets_the_nearest_that_do():
         fit_to_devices(Recipe(batch_size=10), 4, chosen=True)
 
 
-def test_the_default_batch_grows_to_fill_a_pod(monkeypatch):
+def test_a_recipes_batch_is_rounded_by_a_tenth_at_most(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 64)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    assert fit_to_devices(Recipe(), None, chosen=False) == (256, 4)
+    assert fit_to_devices(Recipe(batch_size=240), None, chosen=False) == (256, 4)
+    for optimiser, rate in {"sgd": "0.004", "adamw": "0.002"}.items():
+        with pytest.raises(UserError, match=f"--batch-size 256 --learning-rate {rate},"):
+            fit_to_devices(Recipe(optimiser=optimiser), None, chosen=False)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *[{"freeze": "Mixed_7a"}, {"freeze": 1}, {"train_batch_norm": "no"}, {"epochs": "3"}],
+        *[{"steps": True}, {"batch_size": 8.5}, {"learning_rate": [0.1]}, {"seed": 1.0}],
+        *[{"augmentation": {"flip": True}}, {"options": "wide"}, {"options": {"widht": 1}}],
+        *[{"devices": "2"}, {"log_every": 2.5}, {"recipe": {}}, {"model": nn.Dense}],
+    ],
+    ids=str,
+)
+def test_a_setting_of_the_wrong_type_is_refused(setting, tmp_path):
+    with pytest.raises(UserError, match=f"^{min(setting)} must be"):
+        train(out=tmp_path, **setting)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +105,7 @@ def test_fine_tuning_mirrors_photos_but_not_small_images(data, flips):
 def test_a_sweeps_numpy_values_can_be_recorded():
     recipe = Recipe(seed=np.int64(3), batch_size=np.int32(8), learning_rate=np.float32(0.5))
     recorded = make_plan("lenet", open_dataset("digits"), recipe, None, {}).describe().to_json()
-    assert '"seed": 3,' in recorded and '"learning_rate": 0.5,' in recorded
+    assert (recorded["settings"]["seed"], recorded["settings"]["learning_rate"]) == (3, 0.5)
 
 
 @pytest.mark.parametrize("staircase", [0.1, (0.1,), (30, 0.1), (0.1, 0), ("0.1", 30)])
@@ -147,6 +163,8 @@ def test_a_port_that_is_taken_gets_a_message(initialize):
         ("--log-every 0", "at least 1"),
         ("--devices 0", "at least 1"),
         ("--freeze", "needs pretrained --weights"),
+        ("--no-train-batch-norm", "no batch statistics to keep"),
+        ("--mean 0.5 --std 0.5", "describe --weights"),
         ("--processes 2", "need --coordinator"),
         ("--coordinator 127.0.0.1", "HOST:PORT"),
         ("--coordinator 127.0.0.1:1234 --processes 2 --process-id 2", "from 0 to N - 1"),

@@ -73,7 +73,7 @@ def test_a_users_network_of_our_layers_makes_several_steps_a_call():
         pass
 
     replicas, _ = started(Mine(aux_heads=True), 2)
-    assert [replicas.pace(seconds) for seconds in (0.01, 0.5, 4, 60)] == [16, 8, 3, 1]
+    assert [replicas.pace(seconds) for seconds in (0.01, 0.2, 1.3, 60)] == [16, 8, 3, 1]
 
 
 def test_a_users_module_may_regroup_its_batch_and_name_an_axis_of_its_own():

@@ -49,12 +49,12 @@ def random_batches(count, size=8):
     return list(zip(images, random.integers(0, 10, (count, size), np.int32), strict=True))
 
 
-def write_pictures(folder, classes=("dark", "light"), each=10):
-    random = np.random.default_rng(0)
+def write_pictures(folder, classes=("dark", "light"), each=10, seed=0):
+    random = np.random.default_rng(seed)
     for shade, name in enumerate(classes):
         (folder / name).mkdir(parents=True)
         for number in range(each):
-            pixels = random.integers(150 * shade, 150 * shade + 100, (12, 10), np.uint8)
+            pixels = random.integers(150 * (shade % 2), 150 * (shade % 2) + 100, (12, 10), np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{number}.png")
     return folder
 

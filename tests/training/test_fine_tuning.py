@@ -1,0 +1,120 @@
+"""A fine-tune starts where its model stood."""
+
+from dataclasses import replace
+
+import chex
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from flax_inception.data.datasets import open_dataset
+from flax_inception.errors import UserError
+from flax_inception.inference.load import load
+from flax_inception.training.job import train
+from flax_inception.training.plan import make_plan
+from flax_inception.training.recipes import Recipe
+from flax_inception.training.step import Learner
+from flax_inception.training.transfer import first_variables
+from flax_inception.weights.labels import ClassNumbers
+from tests.training.toys import Toy, metrics_of, random_batches, started, trained, write_pictures
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return train("toy", "digits", folder, steps=24, batch_size=32, learning_rate=0.02, devices=2)
+
+
+def first(model, data="digits", **options):
+    plan = make_plan(None, open_dataset(data), Recipe(), model, options)
+    learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
+    return plan.module, first_variables(plan, learner)
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+@pytest.mark.parametrize("train_batch_norm", [None, True])
+def test_only_what_is_asked_for_changes(finished, tmp_path, freeze, train_batch_norm):
+    data, settings = write_pictures(tmp_path / "data"), {"train_batch_norm": train_batch_norm}
+    result = train(None, data, tmp_path / "run", weights=finished.folder, freeze=freeze, **settings)
+    assert result.model.labels == ("dark", "light") and result.top1 == 1
+    assert result.model.preprocessing == finished.model.preprocessing
+    before, after = finished.model.variables, load(tmp_path / "run").variables
+    for collection, kept in ("params", freeze), ("batch_stats", not train_batch_norm):
+        layers = [
+            [each[collection][name] for name in ("conv1", "conv2")] for each in (before, after)
+        ]
+        assert set(jax.tree.leaves(jax.tree.map(np.array_equal, *layers))) == {kept}
+
+
+@pytest.mark.parametrize("recipe", [None, "modern"])
+def test_the_curve_starts_at_the_models_score_and_a_tiny_rate_keeps_it(finished, tmp_path, recipe):
+    gentle = {"steps": 12, "learning_rate": 1e-9, "freeze": False}
+    result = train(out=tmp_path, weights=finished.model, recipe=recipe, **gentle)
+    assert metrics_of(tmp_path, "held_out_top1") == [(n, finished.top1) for n in range(0, 13, 2)]
+    assert result.loss == pytest.approx(finished.loss, rel=1e-5)
+
+
+class Stock(nn.Module):
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = nn.BatchNorm()(nn.Dense(8)(x.reshape(len(x), -1)), not train)
+        x = nn.BatchNorm(use_running_average=not train)(x)
+        return nn.Dense(10)(nn.Dropout(self.dropout, deterministic=not train)(x))
+
+
+@pytest.mark.parametrize("network", [Toy, Stock])
+def test_kept_statistics_are_used_in_the_step_and_dropout_still_drops(network):
+    ((images, labels),) = batches = random_batches(1)
+    for dropout in 0.0, 0.5:
+        module = network(dropout=dropout)
+        replicas, state = started(module, 2, train_batch_norm=False, label_smoothing=0.0)
+        logits = module.apply(
+            replicas.learner.unpack(state.weights), images / np.float32(127.5) - 1
+        )
+        inference = float(-jax.nn.log_softmax(logits)[np.arange(8), labels].mean())
+        (loss,) = trained(replicas, state, batches)[1]
+        assert (loss == pytest.approx(inference, rel=1e-5)) == (not dropout)
+
+
+def test_new_auxiliary_heads_need_a_backbone_that_learns(finished, tmp_path):
+    settings = {"out": tmp_path, "weights": finished.model, "options": {"aux_heads": True}}
+    with pytest.raises(UserError, match="--no-freeze"):
+        train(**settings)
+    assert "aux" in train(**settings, freeze=False, steps=1).model.variables["params"]
+
+
+def test_folders_named_by_wordnet_id_keep_the_head_too(finished):
+    model = replace(finished.model, labels=tuple("abcdefghij"), wordnet_ids=finished.model.labels)
+    chex.assert_trees_all_equal(first(model)[1], model.variables)
+
+
+def test_the_head_follows_its_classes_into_another_order(finished):
+    def first_head(labels):
+        return first(replace(finished.model, labels=labels))[1]["params"]["fc"]
+
+    rolled = jax.tree.map(lambda x: np.roll(x, 1, -1), finished.model.variables["params"]["fc"])
+    chex.assert_trees_all_equal(first_head(tuple("1234567890")), rolled)
+    for unrelated in tuple("abcdefghij"), tuple("0bcdefghij"), ClassNumbers.up_to(10):
+        assert not first_head(unrelated)["kernel"].any()
+
+
+def test_the_head_stays_when_classes_are_dropped_or_added(finished, tmp_path):
+    kernel = finished.model.variables["params"]["fc"]["kernel"]
+    expected = {"37": kernel[..., [3, 7]], "0123456789x": np.insert(kernel, 10, 0, axis=-1)}
+    for classes, columns in expected.items():
+        data = write_pictures(tmp_path / classes, classes, each=2)
+        np.testing.assert_array_equal(
+            first(finished.model, data)[1]["params"]["fc"]["kernel"], columns
+        )
+
+
+def test_an_auxiliary_head_is_kept_only_for_classes_in_the_same_order(finished):
+    module, variables = first(finished.model, aux_heads=True)
+    model = replace(finished.model, module=module, variables=jax.tree.map(np.ones_like, variables))
+    for labels, kept in ("0123456789", True), ("1234567890", False):
+        _, variables = first(replace(model, labels=tuple(labels)), aux_heads=True)
+        leaves = jax.tree.leaves(variables["params"]["aux"])
+        assert [(x == 1).all() for x in leaves if x.shape[-1] == 10] == [kept, kept]
