@@ -107,7 +107,7 @@ def train(
             in_a_pod.enter_context(_output_as_progress())
             in_a_pod.enter_context(_leaving_at_once())
         if weights is not None:
-            arguments["weights"] = bulk.open_model(weights, image_size, *stated, white)
+            arguments["weights"] = bulk.open_model(weights, image_size, mean, std, labels, white)
         given = {name: value for name, value in options.items() if value is not None}
         result = job.train(**arguments, options=given)
 

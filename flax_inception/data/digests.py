@@ -52,7 +52,7 @@ def file_digests(paths: Sequence[str], root: Path) -> np.ndarray:
     new = np.flatnonzero((digests == UNKNOWN) & (sizes > 0))
 
     def read(rows: np.ndarray) -> None:
-        digests[rows] = [_file_digest(paths[row], sizes[row]) for row in rows]
+        digests[rows] = [_file_digest(paths[row], int(sizes[row])) for row in rows]
 
     # Threads only fight over the interpreter's lock unless each read takes a while.
     readers = READERS if sizes[new].sum() > 2**14 * len(new) else 1

@@ -49,6 +49,6 @@ def _head(old: np.ndarray | None, columns: list[int | None], shape: tuple[int, .
     """A new class starts at zero: random weights would send noise into the backbone."""
     head = np.zeros(shape, np.float32 if old is None else old.dtype)
     if old is not None and old.shape[:-1] == shape[:-1]:
-        kept = [place for place, column in enumerate(columns) if column is not None]
-        head[..., kept] = class_logits(np.asarray(old))[..., [columns[place] for place in kept]]
+        kept = {place: column for place, column in enumerate(columns) if column is not None}
+        head[..., list(kept)] = class_logits(np.asarray(old))[..., list(kept.values())]
     return head
