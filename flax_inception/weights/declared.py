@@ -17,7 +17,7 @@ from ..errors import UserError
 from . import imagenet
 from .labels import labels_among
 from .pytorch import to_numpy
-from .recognise import RELEASED
+from .recognise import RELEASED, StateDict
 
 Settings = dict[str, Any]
 
@@ -25,10 +25,12 @@ Settings = dict[str, Any]
 SECTIONS = (
     *("hyper_parameters", "datamodule_hyper_parameters", "hparams", "args", "config", "cfg"),
     *("meta", "metadata", "data", "dataset", "model", "preprocessing"),
+    *("normalize", "normalization", "normalise", "normalisation", "transform", "transforms"),
 )
 SIZES = ("val_crop_size", "crop_size", "input_size", "img_size", "image_size")
 MEANS = ("mean", "img_mean", "image_mean", "norm_mean")
 STDS = ("std", "img_std", "image_std", "norm_std")
+RESIZES = ("val_resize_size", "resize_size")
 CROPS = ("crop_pct", "crop_fraction")
 # The files that timm's config.json and its train.py's args.yaml describe.
 CONFIGS = {
@@ -47,15 +49,21 @@ class Declared:
     labels: tuple[str, ...] | None = None
     preprocessing: Settings = field(default_factory=dict)
     transform_input: bool | None = None
-    pretrained: bool = False  # whether training started from released weights
+    pretrained: bool | None = None  # whether training started from released weights
 
 
-def declared_in(entries: Mapping[str, Any], architecture: str, classes: int) -> Declared:
+def declared_in(
+    entries: Mapping[str, Any], architecture: str, classes: int, state: StateDict
+) -> Declared:
     """What a checkpoint's entries say, with what their library would assume for the rest."""
     settings: Settings = {}
     for section in _sections(entries):
         settings = {name: value for name, value in section.items() if value is not None} | settings
-    fields, labels = _preprocessing(settings), labels_among(settings)
+    # Tutorials also give that name to the number of features that the head reads.
+    features = [[value.shape[1]] for value in state.values() if value.ndim == 2]
+    if _numbers(settings.get("input_size")) in features:
+        del settings["input_size"]
+    fields, labels = _preprocessing(settings), labels_among(settings, classes)
     transform_input = settings.get("transform_input")
     args = _as_mapping(entries.get("args"))
     if config := _as_mapping(entries.get("pretrained_cfg")):
@@ -66,14 +74,15 @@ def declared_in(entries: Mapping[str, Any], architecture: str, classes: int) -> 
         fields = _timm_defaults(str(args.get("model")), architecture) | fields
         transform_input = False
     elif {"val_crop_size", "val_resize_size"} <= args.keys():  # torchvision's reference script
-        fields = IMAGENET | _crop(args["val_crop_size"], args["val_resize_size"]) | fields
+        fields = IMAGENET | fields
         transform_input = bool(args.get("weights"))
-    starts = map(settings.get, ("pretrained", "use_pretrained", "weights"))
+    starts = [settings.get(name) for name in ("pretrained", "use_pretrained", "weights")]
+    starts = [start for start in starts if isinstance(start, bool | str)]
     return Declared(
         labels,
         fields,
         transform_input if isinstance(transform_input, bool) else None,
-        any(start for start in starts if isinstance(start, bool | str)),
+        any(starts) if starts else None,
     )
 
 
@@ -121,16 +130,18 @@ def _preprocessing(settings: Mapping[str, Any]) -> Settings:
         for name in ("interpolation", "crop_mode")
         if isinstance(value := settings.get(name), str) and value
     }
-    sides, mean, std, crop = (
+    sides, resized, mean, std, crop = (
         next(filter(None, (_numbers(settings.get(alias)) for alias in aliases)), [])
-        for aliases in (SIZES, MEANS, STDS, CROPS)
+        for aliases in (SIZES, RESIZES, MEANS, STDS, CROPS)
     )
     if sides:  # N, (H, W), (C, H, W) or (H, W, C)
         sides = sides[:2] if len(sides) == 3 and sides[2] <= 4 else sides[-2:]
         fields |= {"size": int(sides[0]), "width": int(sides[-1])}
     if crop:
         fields["crop_fraction"] = crop[0]
-    white = 255 if any(value > 1 for value in mean) else 1  # only pixels up to 255 have such a mean
+    elif len(set(sides)) == len(resized) == 1 and 0 < sides[0] <= resized[0]:
+        fields["crop_fraction"] = _crop_fraction(sides[0], resized[0])
+    white = 255 if any(value > 1 for value in mean + std) else 1  # those are for pixels up to 255
     for name, values in {"mean": mean, "std": std}.items():
         fields |= {name: [value / white for value in values]} if values else {}
     return fields | ({"bgr": True} if settings.get("input_space") == "BGR" else {})
@@ -145,7 +156,7 @@ def _numbers(value: Any) -> list[float]:
 
 
 def _timm_name(model: str) -> str:
-    return re.sub(r"^hf[-_]hub:timm/", "", model)
+    return re.sub(r"^hf[-_]hub:timm/", "", model.lower())
 
 
 def _timm_defaults(model: str, architecture: str) -> Settings:
@@ -155,8 +166,8 @@ def _timm_defaults(model: str, architecture: str) -> Settings:
     return asdict(RELEASED[architecture]) | TIMM_VARIANTS.get(name, {})
 
 
-def _crop(size: int, short_side: int) -> Settings:
+def _crop_fraction(size: float, short_side: float) -> float:
     fraction = size / short_side
     if math.floor(size / fraction) < short_side:  # the division lost its last bit
         fraction = math.nextafter(fraction, 0)
-    return {"size": size, "crop_fraction": fraction}
+    return fraction

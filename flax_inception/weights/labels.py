@@ -15,7 +15,8 @@ Labels = Iterable[Any] | Mapping[Any, Any] | str | os.PathLike[str]
 # The entries in which checkpoints and configs name their classes. Those with indices come first.
 ENTRIES = (
     *("class_to_idx", "idx_to_class", "id2label", "label2id"),
-    *("classes", "class_names", "label_names", "categories"),
+    *("class2idx", "idx2class", "label_to_idx", "idx_to_label", "label2idx", "idx2label"),
+    *("classes", "class_names", "label_names", "class_labels", "categories"),
 )
 
 
@@ -51,7 +52,7 @@ def for_head(labels: tuple[str, ...], logits: int) -> tuple[str, ...]:
     return labels
 
 
-def labels_among(entries: Mapping[str, Any]) -> tuple[str, ...] | None:
+def labels_among(entries: Mapping[str, Any], classes: int = 0) -> tuple[str, ...] | None:
     """The names that a checkpoint's or a config's entries declare."""
     for value in (entries[name] for name in ENTRIES if name in entries):
         if not (isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) == 1):
@@ -60,6 +61,9 @@ def labels_among(entries: Mapping[str, Any]) -> tuple[str, ...] | None:
             labels = as_labels(value)
             if labels != tuple(f"LABEL_{i}" for i in range(len(labels))):  # Hugging Face's filler
                 return labels
+    names = entries.get("labels")  # which may also be the examples' targets
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return tuple(names) if 0 < len(set(names)) == len(names) == classes else None
     return None
 
 

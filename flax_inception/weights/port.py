@@ -1,6 +1,7 @@
 """A model from PyTorch's weights, with all that is known about them and nothing guessed."""
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,16 @@ from ..errors import UserError
 from ..models import ARCHITECTURES
 from . import imagenet
 from .containers import read_container
-from .declared import IMAGENET, Declared, config_beside, declared_in
+from .declared import IMAGENET, config_beside, declared_in
 from .fingerprints import is_released
 from .pretrained import TORCHVISION_FILES, tag_file
 from .pytorch import state_dict_in
-from .recognise import AUXILIARY, RELEASED, StateDict, infer_options, input_channels, recognise
+from .recognise import AUXILIARY, RELEASED, StateDict, infer_options, recognise, stem
 from .state_dict import filled
 from .stored import StoredModel
+from .transform_input import cases, may_transform_input
 from .unstated import Unstated, restated
 
-TRANSFORM_INPUT = (
-    "If training started from torchvision's pretrained weights, the module had "
-    "transform_input=True, which turns ImageNet's normalisation into [-1, 1]: then take the second "
-    "line, although your transforms had the numbers of the first."
-)
 BGR = (
     "If the images were BGR from 0 to 255, as pretrainedmodels prepares them, say so in Python: "
     "fi.Preprocessing(224, mean=(104/255, 117/255, 128/255), std=(1/255,) * 3, bgr=True)."
@@ -46,21 +43,27 @@ def from_checkpoint(
     architecture, state = recognise(state_dict_in(checkpoint))
     options = infer_options(architecture, state)
     entries: Mapping[str, Any] = checkpoint
+    if not isinstance(checkpoint, Mapping):
+        entries = ChainMap(*(part for part in checkpoint if isinstance(part, MutableMapping)))
     if file:
         entries = {**config_beside(file, architecture, options["num_classes"]), **entries}
-    declared = declared_in(entries, architecture, options["num_classes"])
+    declared = declared_in(entries, architecture, options["num_classes"], state)
     transformable = hasattr(ARCHITECTURES[architecture], "transform_input")
     if transform_input or (transformable and declared.transform_input):
         options["transform_input"] = True
 
-    known = is_released(architecture, state, file)
-    if known:
-        usual = restated(RELEASED[architecture], IMAGENET if "transform_input" in options else {})
-    else:
-        usual = _unstated(architecture, options, input_channels(state))
     fields = declared.preprocessing
-    if transformable and not transform_input and _may_transform_input(declared, known):
-        fields = {name: value for name, value in fields.items() if name not in IMAGENET}
+    unknown = (
+        transformable and "transform_input" not in options and declared.transform_input is None
+    )
+    if is_released(architecture, state, file):
+        usual = restated(RELEASED[architecture], IMAGENET if "transform_input" in options else {})
+        if unknown and _has_imagenets_mean(fields):  # for these weights, that is before the option
+            fields = _without_normalisation(fields)
+    else:
+        usual = _unstated(architecture, options, stem(state).shape[1])
+        if unknown and may_transform_input(architecture, state, declared):
+            usual, fields = replace(usual, cases=cases(fields)), _without_normalisation(fields)
     stored = _model(architecture, options, state, _with_declared(usual, fields))
     if declared.labels in (None, stored.labels, stored.wordnet_ids) and stored.wordnet_ids:
         return stored
@@ -78,8 +81,6 @@ def _unstated(architecture: str, options: dict[str, Any], channels: int) -> Unst
     """With the architecture's size, crop and filter, and advice on its own traps."""
     usual = RELEASED["lenet" if options.get("small_images") else architecture]
     advice = [BGR] if usual.bgr else []
-    if hasattr(ARCHITECTURES[architecture], "transform_input") and "transform_input" not in options:
-        advice.append(TRANSFORM_INPUT)
     if (tag := f"{architecture}.tv_in1k") in TORCHVISION_FILES and options["num_classes"] == 1000:
         advice.append(f"torchvision's released weights are known once {tag} has been downloaded.")
     half = (0.5,) * channels
@@ -88,11 +89,13 @@ def _unstated(architecture: str, options: dict[str, Any], channels: int) -> Unst
     )
 
 
-def _may_transform_input(declared: Declared, released: bool) -> bool:
-    """Whether the declared normalisation may be the one before torchvision's `transform_input`."""
-    mean = declared.preprocessing.get("mean", ())
-    imagenets = len(mean) == 3 and np.allclose(mean, imagenet.MEAN, atol=1e-2)
-    return declared.transform_input is None and imagenets and (released or declared.pretrained)
+def _has_imagenets_mean(fields: Mapping[str, Any]) -> bool:
+    mean = fields.get("mean", ())
+    return len(mean) == 3 and np.allclose(mean, imagenet.MEAN, atol=1e-2)
+
+
+def _without_normalisation(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in IMAGENET}
 
 
 def _with_declared(usual: Preprocessing, fields: Mapping[str, Any]) -> Preprocessing:

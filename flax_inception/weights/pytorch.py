@@ -64,6 +64,8 @@ def _tensors(entries: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _state_dicts(value: Any, path: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
     """The tensors of each mapping that holds a known network, by its place in the checkpoint."""
+    if isinstance(value, list | tuple) and not path:  # torch.save((weights, optimiser), path)
+        value = dict(enumerate(value))
     if not isinstance(value, Mapping) or len(path) > 3:
         return {}
     tensors = _tensors(value)

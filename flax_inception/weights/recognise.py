@@ -120,7 +120,8 @@ def recognise(state: StateDict) -> tuple[str, StateDict]:
             if LAYER.search(path) and not (TRAINING.search(path) or path.startswith(unaveraged)):
                 around.append(key)
             continue
-        if not prefix and TRAINING.search(path.partition(".")[0]):
+        loose = "." not in path and not LAYER.search(path)  # such as a score, in no layer
+        if not prefix and (loose or TRAINING.search(path.partition(".")[0])):
             continue
         layer, dot, leaf = key.rpartition(".")
         name = usual_name(architecture, prefix, heads.get(layer, layer)) + dot + leaf
@@ -174,19 +175,15 @@ def infer_options(architecture: str, state: StateDict) -> dict[str, Any]:
     shown = {
         "aux_heads": any(key.startswith(AUXILIARY) for key in state),
         "width": features / 1024,
-        "small_images": _stem_shape(state)[2:] == (3, 3),
+        "small_images": stem(state).shape[2:] == (3, 3),
     }
     return {"num_classes": classes} | {k: v for k, v in shown.items() if hasattr(network, k)}
 
 
-def input_channels(state: StateDict) -> int:
-    return _stem_shape(state)[1]
-
-
-def _stem_shape(state: StateDict) -> tuple[int, ...]:
-    """Any shape will do for a stem that is missing: the check of the keys names it."""
-    shapes = (value.shape for key, value in state.items() if STEMS.fullmatch(key))
-    return next((shape for shape in shapes if len(shape) == 4), (0, 3, 0, 0))
+def stem(state: StateDict) -> np.ndarray:
+    """The first filters. Any will do for missing ones: the check of the keys names them."""
+    found = (value for key, value in state.items() if STEMS.fullmatch(key) and value.ndim == 4)
+    return next(found, np.zeros((1, 3, 2, 2)))
 
 
 def listed(names: list[str]) -> str:

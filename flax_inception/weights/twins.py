@@ -93,7 +93,7 @@ def check_computes_as_twin(module: Any, stored: StoredModel) -> None:
     with torch.no_grad():
         expected = to_twin(stored).float()(image)
         try:
-            actual = evaluation_copy(module, torch.float32)(image)
+            actual = _without_probabilities(evaluation_copy(module, torch.float32))(image)
             actual = actual[0] if isinstance(actual, tuple) else actual
             tolerance = 1e-4 * float(expected.nan_to_num().abs().max())
             torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
@@ -103,6 +103,17 @@ def check_computes_as_twin(module: Any, stored: StoredModel) -> None:
                 f"logits on a {height}x{width} image. `from_torch(module.state_dict())` takes the "
                 "weights alone, and `compare(model, module)` then shows which layer differs."
             ) from error
+
+
+def _without_probabilities(module: Any) -> Any:
+    """Heads often end in the function that `predict` applies to their logits."""
+    nn = require("torch", "Running a PyTorch module").nn
+    for head in module.modules():
+        if isinstance(head, nn.Sequential) and len(head) > 1 and isinstance(head[-2], nn.Linear):
+            kinds = nn.Sigmoid if head[-2].out_features == 1 else nn.Softmax | nn.LogSoftmax
+            if isinstance(head[-1], kinds):
+                head[-1] = nn.Identity()
+    return module
 
 
 def _empty_twin(stored: StoredModel) -> Any:

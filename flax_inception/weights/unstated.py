@@ -1,7 +1,7 @@
 """Preprocessing that nobody has stated in full, and how a file or a user completes it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,20 +12,21 @@ from . import imagenet
 from .timm_crop import TimmCrop
 
 ESSENTIALS = {"size": "--image-size", "mean": "--mean", "std": "--std"}
-USUAL = {
-    "ImageNet's mean and std": (imagenet.MEAN, imagenet.STD),
-    "pixels in [-1, 1]": ((0.5,) * 3, (0.5,) * 3),
-}
+USUAL = (
+    ("ImageNet's mean and std", imagenet.MEAN, imagenet.STD),
+    ("pixels in [-1, 1]", (0.5,) * 3, (0.5,) * 3),
+)
 
 
 @dataclass(frozen=True)
 class Unstated(TimmCrop):
     """It gives the input's shape, and prepares no picture. Its `missing` fields are placeholders.
 
-    `advice` is what this architecture adds to the refusal.
+    The refusal offers `cases`, each a description with its mean and std, and then adds `advice`.
     """
 
     missing: tuple[str, ...] = tuple(ESSENTIALS)
+    cases: Sequence[tuple[str, Any, Any]] = field(default=USUAL, compare=False)
     advice: str = ""
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
@@ -39,7 +40,7 @@ class Unstated(TimmCrop):
                 "These weights do not say how their images were prepared "
                 f"(not stated: {', '.join(ESSENTIALS[name] for name in self.missing)}). "
                 "Give the size and the normalisation that training used. The usual cases:",
-                *(f"  {self._flags(*values)}  ({case})" for case, values in USUAL.items()),
+                *(f"  {self._flags(*values)}  ({case})" for case, *values in self.cases),
                 self.advice,
             ]
         python = 'In Python: fi.load(path, preprocessing={"size": ..., "mean": ..., "std": ...}).'
@@ -49,7 +50,7 @@ class Unstated(TimmCrop):
 
     def _flags(self, *normalisation: tuple[float, ...]) -> str:
         fitted = (_fitted(values, len(self.mean)) for values in normalisation)
-        mean, std = (",".join(f"{value:.3g}" for value in values) for values in fitted)
+        mean, std = (",".join(f"{value:.5g}" for value in values) for values in fitted)
         return f"--image-size {self.size} --mean {mean} --std {std}"
 
 
@@ -76,17 +77,17 @@ def restated(old: Preprocessing, new: Preprocessing | Mapping[str, Any] | None) 
         known = ", ".join(Preprocessing.__dataclass_fields__)
         raise UserError(f"preprocessing has no {unknown.pop()!r}. Its fields are {known}.")
 
-    fields: dict[str, Any] = {**asdict(old), **new}
+    fields: dict[str, Any] = {**vars(old), **new}
     if "size" in new and new.get("width") in (None, new["size"]):
         fields["width"] = None  # a square
     for name in new.keys() & {"mean", "std"}:
         values = _per_channel(name, new[name], channels)
         fields[name] = values[::-1] if old.bgr and "bgr" not in new else values
     missing = tuple(name for name in fields.pop("missing", ()) if name not in new)
-    advice = fields.pop("advice", "")
+    refusal = {"cases": fields.pop("cases", USUAL), "advice": fields.pop("advice", "")}
     crop = {"crop_mode": fields.pop("crop_mode", "center"), "width": fields.pop("width", None)}
     if missing:
-        return Unstated(**fields, **crop, missing=missing, advice=advice)
+        return Unstated(**fields, **crop, **refusal, missing=missing)
     if crop["crop_mode"] == "center" and crop["width"] is None:
         return Preprocessing(**fields)
     return TimmCrop(**fields, **crop)

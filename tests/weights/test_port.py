@@ -141,7 +141,7 @@ def test_timms_flags_default_to_what_timm_would_use():
         for name in [architecture, *timm.list_pretrained(f"{architecture}.*")]:
             args = {"model": name, "img_size": 128, "mean": None, "crop_pct": None}
             theirs = timm.data.resolve_data_config(args, timm.get_pretrained_cfg(name).to_dict())
-            ours = declared.declared_in({"args": args}, architecture, 5).preprocessing
+            ours = declared.declared_in({"args": args}, architecture, 5, {}).preprocessing
             assert (ours["size"], ours["crop_fraction"]) == (128, theirs["crop_pct"])
             assert all(ours[key] == theirs[key] for key in ("mean", "std", "interpolation")), name
 
@@ -156,3 +156,49 @@ def test_transform_input_is_followed_where_known_and_asked_about_where_likely():
     settings = {"pretrained": True, "image_size": 224, "mean": MEAN, "std": STD}
     with pytest.raises(fi.UserError, match="transform_input=True"):
         fi.from_torch({"state_dict": state, "hyper_parameters": settings}).preprocess([])
+
+
+@pytest.mark.parametrize("mean", [MEAN, (0.6, 0.5, 0.3), None])
+def test_the_refusals_lines_are_right_with_and_without_transform_input(mean, tmp_path):
+    twin = random_twin("googlenet_torchvision")
+    entries = {"image_size": 64, "mean": mean, "std": mean and STD}
+    if mean:  # random filters are not pretrained ones
+        assert fi.from_torch({"model": twin.state_dict(), **entries}).preprocessing.mean == mean
+    filters = twin.conv1.conv.weight.data
+    filters.copy_(filters.cumsum(-1) / 2)  # smooth, as learned ones are
+    fi.from_torch({"model": twin.state_dict(), **entries}).save(tmp_path / "saved")
+    with pytest.raises(fi.UserError, match="transform_input=True") as refusal:
+        fi.load(tmp_path / "saved").preprocess([])
+    lines = re.findall(r"--mean (\S+) --std (\S+)  \((.*)\)", str(refusal.value))
+    assert len(lines) == 2
+    image = torch.tensor((PICTURES / 255 - (mean or MEAN)) / STD).permute(0, 3, 1, 2)
+    for *flags, case in lines:
+        twin.transform_input = "transform_input=True" in case
+        told = bulk.open_model(str(tmp_path / "saved"), None if mean else 64, *flags).preprocessing
+        expected = twin._transform_input(image).permute(0, 2, 3, 1)
+        np.testing.assert_allclose(told.normalise(PICTURES), expected, atol=1e-4)
+
+
+def test_settings_go_by_the_names_that_tutorials_give_them(state):
+    normalize = {"mean": [0, 0, 0], "std": [255, 255, 255]}
+    config = {"crop_size": 48, "resize_size": 64, "normalize": normalize, "labels": list(NAMES)}
+    model = fi.from_torch(({"config": config}, state))
+    assert model.preprocessing == fi.Preprocessing(48, 0.75, mean=(0,) * 3, std=(1,) * 3)
+    assert model.labels == NAMES
+    features = {"input_size": 400, "output_size": 3, "mean": MEAN, "std": STD}
+    with pytest.raises(fi.UserError, match="not the size"):
+        fi.from_torch({"state_dict": state, **features}).preprocess([])
+
+
+def test_arrays_may_lie_among_the_networks_own_keys(state):
+    extras = {"best": np.float32(0.9), "prior": torch.ones(3), "classes": np.array(NAMES)}
+    assert fi.from_torch({**state, **extras}).labels == NAMES
+    with pytest.raises(fi.UserError, match="temperature"):
+        fi.from_torch({**state, "temperature": torch.ones(1)})
+
+
+def test_a_modules_head_may_end_in_a_softmax():
+    twin = random_twin(lambda: NamedLeNet(3, 3))
+    twin.fc3 = torch.nn.Sequential(twin.fc3, torch.nn.LogSoftmax(1))
+    assert len(fi.from_torch(twin).labels) == 3
+    assert isinstance(twin.fc3[1], torch.nn.LogSoftmax)
