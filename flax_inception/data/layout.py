@@ -75,7 +75,24 @@ def _find_splits(folder: Folder) -> tuple[Folder, list[Folder]]:
                 f"folders called train and val (or test). Rename the splits, or name {child.path} "
                 "as the data. If it is a class, put one of its images directly in it."
             )
+    _check_holds_classes(folder, inside)
     return folder, []
+
+
+def _check_holds_classes(folder: Folder, inside: list[Folder]) -> None:
+    """A whole data set beside other folders would pass for a class, and so would its versions."""
+    below = [set() if f.has_own_images else {c.name for c in f.folders} for f in inside]
+    shared = set.intersection(*below) if below[1:] else set()
+    # A class's own subfolders are few, or are numbered, as years and cameras are.
+    versions = sum(not re.search(r"\d$", name) for name in shared) > max(len(inside), 4)
+    for child, names in zip(inside, below, strict=True):
+        splits = [split for split in _named(child, TRAIN) if split.name not in shared]
+        if names and (versions or any(map(_looks_like_a_split, splits))):
+            raise UserError(
+                f"{child.path} looks like a whole data set, and not like a class of "
+                f"{Path(folder.path)}. Name it as the data. If it is a class, put one of its "
+                "images directly in it."
+            )
 
 
 def _named(folder: Folder, words: tuple[str, ...]) -> list[Folder]:

@@ -179,3 +179,30 @@ def test_deep_transparency_is_shown_on_white(picture, white):
 def test_deep_avif_is_scaled(picture):
     file = imagecodecs.avif_encode(deep(picture, 1023), level=100, bitspersample=10, speed=10)
     assert np.abs(np.atleast_3d(decode(file)).astype(int) - np.atleast_3d(picture)).max() <= 1
+
+
+@pytest.mark.parametrize("flavour", ["imagej", "ome"])
+def test_a_microscopes_channels_each_have_a_page(flavour):
+    def stack(planes, axes):
+        return tiff(planes, photometric="minisblack", metadata={"axes": axes}, **{flavour: True})
+
+    planes = np.moveaxis(RGB, -1, 0)
+    np.testing.assert_array_equal(decode(stack(planes, "CYX")), RGB)
+    np.testing.assert_array_equal(decode(stack(np.stack([planes, ~planes]), "ZCYX")), RGB)
+    np.testing.assert_array_equal(decode(stack(planes, "ZYX")), planes[0])
+    four = Preprocessing(8, mean=(0.5,) * 4, std=(0.5,) * 4)
+    bands = four.decode(stack(np.stack([*planes, GREY]), "CYX"))
+    np.testing.assert_array_equal(bands, np.dstack([RGB, GREY]))
+
+
+def test_ome_declares_its_significant_bits():
+    file = tiff(deep(GREY, 4095), ome=True, metadata={"SignificantBits": 12})
+    np.testing.assert_array_equal(decode(file), GREY)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "jpeg"}])
+def test_a_tiffs_thumbnail_is_not_its_picture(options):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        writer.write(RGB[::4, ::4], subfiletype=1)
+        writer.write(RGB, **options)
+    assert decode(file.getvalue()).size == photo().size

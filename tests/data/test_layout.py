@@ -212,3 +212,22 @@ def test_an_unreadable_folder_is_named(tmp_path, monkeypatch):
     touch(tmp_path, ["locked/1.jpg"])
     with pytest.raises(UserError, match="locked: Permission denied"):
         find_layout(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*pets("data/train", "data/val"), "samples/1.jpg"],
+        [f"{version}/{name}/1.jpg" for version in ("colour", "grey") for name in "abcde"],
+    ],
+)
+def test_a_whole_data_set_is_not_taken_for_a_class(tmp_path, names):
+    touch(tmp_path, names)
+    with pytest.raises(UserError, match="looks like a whole data set"):
+        find_layout(tmp_path)
+
+
+def test_classes_may_have_subfolders_of_the_same_names(tmp_path):
+    parts = ["indoors", "outdoors", *map(str, range(2018, 2025))]
+    touch(tmp_path, [f"{name}/{part}/1.jpg" for name in "ab" for part in parts])
+    assert find_layout(tmp_path).classes == ("a", "b")

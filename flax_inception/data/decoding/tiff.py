@@ -1,6 +1,7 @@
 """TIFF. tifffile reads samples of any type and layout; Pillow, palettes, faxes and JPEG."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -9,16 +10,8 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from .raster import Header, Levels, Raster, integer_levels
 
-BITS, PHOTOMETRIC, ORIENTATION, MIN, MAX, FORMAT, SMIN, SMAX = (
-    258,
-    262,
-    274,
-    280,
-    281,
-    339,
-    340,
-    341,
-)
+BITS, PHOTOMETRIC, DESCRIPTION, ORIENTATION = 258, 262, 270, 274
+MIN, MAX, FORMAT, SMIN, SMAX = 280, 281, 339, 340, 341
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, CMYK, YCBCR = 0, 1, 2, 5, 6
 UNSIGNED, SIGNED = 1, 2
 JPEG = (6, 7)
@@ -30,22 +23,25 @@ Tags = Callable[[int], Any]  # a tag's value by its number, or None
 def read(file: IO[bytes]) -> Header:
     import tifffile
 
-    pages = tifffile.TiffFile(file, name="picture").pages
-    if not pages:
+    tiff = tifffile.TiffFile(file, name="picture")
+    if not tiff.pages:
         raise ValueError("the file is truncated or damaged")
-    page = pages.first
+    pages = _first_picture(tiff)
+    page = pages[0]
     size, bits = (page.imagewidth, page.imagelength), np.max(page.bitspersample)
     plain = page.photometric in (WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, CMYK)
 
     def with_pillow() -> Raster:
         file.seek(0)
-        return Raster.of_image(TiffImageFile(file))
+        (image := TiffImageFile(file)).seek(page.index)
+        return Raster.of_image(image)
 
     def with_tifffile() -> Raster:
-        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, samples]
+        parts = [each.asarray(squeeze=False, maxworkers=1)[:, 0] for each in pages]
+        planes = np.concatenate(parts) if parts[1:] else parts[0]  # [planes, H, W, samples]
         values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
         turn = page.tags.valueof(ORIENTATION)
-        raster = Raster(values, turn if isinstance(turn, int) else 1, _mode(page))
+        raster = Raster(values, turn if isinstance(turn, int) else 1, _mode(page, len(pages)))
         return declared(raster, page.tags.valueof)
 
     if bits == 1 or (bits <= 8 and (page.compression in JPEG or not plain)):
@@ -58,7 +54,22 @@ def read(file: IO[bytes]) -> Header:
             f"it is a TIFF whose {bits}-bit samples are not plain grey, RGB or CMYK; save it as one"
         )
     segment = 0 if page.is_contiguous else math.prod(page.chunks) * page.dtype.itemsize
-    return Header(size, page.nbytes + segment, with_tifffile)
+    return Header(size, (2 * len(pages) if pages[1:] else 1) * page.nbytes + segment, with_tifffile)
+
+
+def _first_picture(tiff: Any) -> list[Any]:
+    """Its page, past any thumbnail. ImageJ and OME give each of its channels a page."""
+    page = tiff.pages.first
+    if page.is_reduced:
+        page = next((other for other in tiff.pages if not other.is_reduced), page)
+    text = page.description if page.samplesperpixel == 1 else ""
+    # OME's channels come first only if no other axis before them has several planes.
+    if order := re.search(r'DimensionOrder="XY(\w*)C', text):
+        text = text if all(f'Size{axis}="1"' in text for axis in order[1]) else ""
+    channels = re.search(r'(?s)(?:^ImageJ=.*\nchannels=|\bSizeC=")(\d+)', text)
+    if channels and 1 < int(channels[1]) <= len(tiff.pages):
+        return [tiff.pages[index] for index in range(int(channels[1]))]
+    return [page]
 
 
 def declared(raster: Raster, tags: Tags) -> Raster:
@@ -77,12 +88,16 @@ def _levels(tags: Tags) -> Levels | None:
             black, white = float(np.min(tags(low) or 0)), float(np.max(tags(high)))
             if 0 < white - black < 1e30:  # some writers give the type's own limits
                 return black, white
+    if bits > 8 and (ome := re.search(r'SignificantBits="(\d+)"', str(tags(DESCRIPTION)))):
+        bits = int(ome[1]) or bits
     # Whole bytes are only a container, which may hold fewer bits.
     return integer_levels(bits, kind == SIGNED) if integers and bits not in (16, 32, 64) else None
 
 
-def _mode(page: Any) -> str | None:
+def _mode(page: Any, pages: int) -> str | None:
     """Samples that are neither colours nor alpha count only for a network that takes them all."""
+    if pages > 1:
+        return "RGB" if pages == 3 else None
     extra, samples = tuple(page.extrasamples), page.samplesperpixel
     mode = {RGB: "RGB", CMYK: "CMYK"}.get(page.photometric, "L")
     alpha = extra[0] if extra else ALPHA if samples == len(mode) + 1 else None
