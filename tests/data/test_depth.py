@@ -114,6 +114,11 @@ def test_other_ranges_must_be_declared(dtype, black, white):
     assert_reads(tiff(values, [(340, "d", black), (341, "d", white)]), GREY)
 
 
+@pytest.mark.parametrize("extremes", [(3598, 65535), (0, 65535), (0.05, 0.9)])
+def test_imagemagicks_floats_run_from_0_to_1_whatever_extremes_it_declares(extremes):
+    assert_reads(tiff(deep(RGB, 1, "f4"), [(340, "d", extremes[0]), (341, "d", extremes[1])]), RGB)
+
+
 def test_a_range_that_the_pixels_contradict_is_not_used():
     assert_reads(tiff(deep(GREY, 65535), [(281, "H", 255)]), GREY)
 

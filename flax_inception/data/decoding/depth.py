@@ -23,12 +23,15 @@ def find_levels(values: np.ndarray, declared: Levels | None, white: float | None
     if not sample.size:
         return declared or usual
     low, high = float(sample[0]), float(sample[-1])
-    if declared and _holds(declared, low, high):
+    floats = values.dtype.kind == "f"
+    unit = floats and _holds(usual, low, high) and high >= 1 / 255
+    # ImageMagick stores 0 to 1, and declares the picture's own extremes, times 65535 or not.
+    extremes = unit and declared and (declared[0] > 0 or declared[1] > 255 * high)
+    if declared and not extremes and _holds(declared, low, high):
         return declared
-    if values.dtype.kind == "f":
-        if _holds(usual, low, high) and high >= 1 / 255:
-            return usual
-    else:
+    if unit:
+        return usual
+    if not floats:
         full = np.iinfo(values.dtype)
         fills = high > full.max >> UNUSED_BITS and low <= full.min >> UNUSED_BITS
         if full.min == 0:  # a dark picture that was widened from 8 bits shows by its steps
