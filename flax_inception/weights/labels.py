@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from numbers import Integral
@@ -18,6 +19,7 @@ ENTRIES = (
     *("class2idx", "idx2class", "label_to_idx", "idx_to_label", "label2idx", "idx2label"),
     *("classes", "class_names", "label_names", "class_labels", "categories"),
 )
+TRAINING_SPLIT = re.compile(r"(.*[ _-])?train(ing)?([ _-]?(set|data|images))?", re.IGNORECASE)
 
 
 class ClassNumbers(tuple[str, ...]):
@@ -132,7 +134,7 @@ def _class_folders(folder: Path) -> tuple[str, ...]:
     )
     if not names:
         raise UserError(f"{folder} has no class folders to take labels from.")
-    splits = [name for name in names if name.lower() in ("train", "training")]
+    splits = [name for name in names if TRAINING_SPLIT.fullmatch(name)]
     # CIFAR-100 has a class called train, which holds pictures and no folders.
     if splits and any(entry.is_dir() for entry in (folder / splits[0]).glob("[!.]*")):
         return _class_folders(folder / splits[0])

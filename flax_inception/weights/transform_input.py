@@ -18,10 +18,12 @@ def may_transform_input(architecture: str, state: StateDict, declared: Declared)
     filters = stem(state).astype(np.float64)
     if filters.shape[1] != 3:
         return False
-    if architecture == "inception_v3" and not any(key.startswith(AUXILIARY) for key in state):
-        halves = [*declared.preprocessing.get("mean", [0]), *declared.preprocessing.get("std", [0])]
-        if set(halves) == {0.5}:  # timm's module, with timm's normalisation
-            return False
+    numbers = {*declared.preprocessing.get("mean", ()), *declared.preprocessing.get("std", ())}
+    if not numbers:  # the user is asked anyway
+        return True
+    headless = not any(key.startswith(AUXILIARY) for key in state)
+    if architecture == "inception_v3" and headless and numbers == {0.5}:  # all as in timm
+        return False
     if declared.pretrained is not None:
         return declared.pretrained
     return (filters[..., 1:] * filters[..., :-1]).mean() > LEARNED_CORRELATION * (filters**2).mean()

@@ -61,3 +61,9 @@ def test_what_gives_no_order_is_refused(tmp_path):
     }.items():
         with pytest.raises(fi.UserError, match=message):
             as_labels(given)
+
+
+def test_splits_under_longer_names_are_not_taken_for_two_classes(tmp_path):
+    for name in ("seg_test/seg_test/cat", "seg_train/seg_train/cat", "seg_train/seg_train/dog"):
+        (tmp_path / name).mkdir(parents=True)
+    assert as_labels(tmp_path) == ("cat", "dog")
