@@ -35,7 +35,7 @@ def cases(fields: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     mean, std = (fields["mean"], fields["std"]) if own else (imagenet.MEAN, imagenet.STD)
     name = "the file's mean and std" if own else "ImageNet's mean and std"
     scale = np.divide(std, imagenet.STD)
-    inside = np.round([mean + (0.5 - np.array(imagenet.MEAN)) * scale, 0.5 * scale], 6).tolist()
+    centre, spread = np.round([mean + (0.5 - np.array(imagenet.MEAN)) * scale, 0.5 * scale], 6)
     tuned = "fine-tuned from torchvision's pretrained weights, which have transform_input=True"
     return [
         (f"{name}, only if trained in timm or from scratch", mean, std),
