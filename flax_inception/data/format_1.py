@@ -12,7 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ..errors import UserError
+from .archives import HELD_OUT, TRAIN
 from .dataset import Dataset
+from .datasets import open_dataset
 from .listing import LITTER, SUFFIXES
 from .provenance import DIGEST
 from .sources import Files, Noise, Pictures, Source, Subset
@@ -50,6 +53,20 @@ def training_split(dataset: Dataset, fingerprint: str) -> Source | None:
     tuning = tuple(map(float, re.findall(r"-([\d.]+(?:e-\d+)?)", fingerprint)))
     as_trained, found = split_by_path(replace(dataset, tuning=tuning), [fingerprint])
     return as_trained.train if found == fingerprint else None
+
+
+def relatives(dataset: Dataset) -> Iterator[Dataset]:
+    """Other ways to name these files as data: each split alone, or the folder that holds both."""
+    examples, test = dataset.examples, dataset.test
+    if not isinstance(examples, Files):
+        return
+    with suppress(UserError, OSError):
+        if isinstance(test, Files):
+            yield from map(open_dataset, (examples.root, test.root))
+        elif (root := examples.root.absolute()).name.lower() in TRAIN + HELD_OUT:
+            beside = {entry.name.lower() for entry in _entries(root.parent)}
+            if beside & {*TRAIN} and beside & {*HELD_OUT}:
+                yield open_dataset(root.parent)
 
 
 def _fingerprint(dataset: Dataset) -> str:

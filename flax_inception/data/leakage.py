@@ -1,6 +1,7 @@
 """Keeping the images that a model has learned from out of its scores."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -30,10 +31,15 @@ def split_for(dataset: Dataset, provenance: Provenance) -> Dataset:
 
 
 def recognised(dataset: Dataset, provenance: Provenance) -> Provenance:
-    """`provenance`, with the images that a run of format 1 took from `dataset`, if it took any."""
-    for fingerprint in provenance.format_1:
-        if (train := format_1.training_split(dataset, fingerprint)) is not None:
-            provenance |= Provenance(train.digests, (dataset.fingerprint,))
+    """`provenance`, with digests in place of each format-1 fingerprint that fits these files."""
+    for data in chain([dataset], format_1.relatives(dataset)) if provenance.format_1 else ():
+        for fingerprint in provenance.format_1:
+            if (train := format_1.training_split(data, fingerprint)) is not None:
+                others = tuple(name for name in provenance.format_1 if name != fingerprint)
+                found = Provenance(train.digests, (replace(data, tuning=()).fingerprint,))
+                provenance = replace(provenance, format_1=others) | found
+        if not provenance.format_1:
+            break
     return provenance
 
 
@@ -47,14 +53,13 @@ def to_score(dataset: Dataset, provenance: Provenance, held_out: bool | None) ->
     whole = dataset.whole
     if held_out is False or not provenance:
         return Unseen(dataset.held_out if held_out or whole is None else whole)
-    provenance = recognised(dataset, provenance)
+    known, splits = recognised(dataset, provenance), split_for(dataset, provenance)
     if whole is None or held_out:
-        return without(split_for(dataset, provenance).held_out, provenance.digests)
-    if dataset.fingerprint in provenance.fingerprints:  # a run may have tuned on part of the rest
-        fifth = without(split_for(dataset, provenance).held_out, provenance.digests).source
+        return without(splits.held_out, known.digests)
+    if dataset.fingerprint in known.fingerprints:  # a run may have tuned on part of the rest
+        fifth = without(splits.held_out, known.digests).source
         return Unseen(fifth, len(whole) - len(fifth))
-    unseen = without(whole, provenance.digests)
-    if not provenance.format_1:
+    unseen = without(whole, known.digests)
+    if not known.format_1:
         return unseen
-    suspects = np.isin(unseen.source.digests, split_for(dataset, provenance).train.digests)
-    return unseen._replace(suspects=suspects)
+    return unseen._replace(suspects=np.isin(unseen.source.digests, splits.train.digests))

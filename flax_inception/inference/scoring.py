@@ -38,8 +38,9 @@ def score(
 ) -> Score:
     """Sum up log-probabilities. `classes` turns the data's labels into the model's."""
     counts, hits = np.zeros((2, len(labels)), int)
-    top5, loss, unreadable = 0, 0.0, list[str]()
+    top5, unreadable = 0, list[str]()
     read, right = np.zeros((2, len(images.source)), bool)
+    losses = np.zeros(len(images.source))
     for batch in batches:
         truth = classes[batch.labels]
         found = np.argsort(-batch.values, kind="stable")[:, :5] == truth[:, None]
@@ -47,30 +48,30 @@ def score(
         np.add.at(hits, truth, found[:, 0])
         read[batch.indices], right[batch.indices] = True, found[:, 0]
         top5 += int(found.sum())
-        loss -= float(batch.values[np.arange(len(truth)), truth].sum())
+        losses[batch.indices] = -batch.values[np.arange(len(truth)), truth]
         unreadable += batch.unreadable
     if not (count := int(counts.sum())):
         raise UserError("There is no readable image to score.")
     if images.suspects is not None:
-        _check_unfamiliar(right[read], images.suspects[read])
+        ranks = np.searchsorted(np.sort(-losses[read]), -losses[read])
+        for merits in right[read], ranks:  # a good model is right on both, but surer on its own
+            _check_unfamiliar(merits, images.suspects[read])
     per_class = tuple(
         ClassScore(index, labels[index], int(counts[index]), float(hits[index] / counts[index]))
         for index in np.flatnonzero(counts).tolist()
     )
-    top1 = int(hits.sum()) / count
-    return Score(
-        count, top1, top5 / count, loss / count, per_class, tuple(unreadable), images.left_out
-    )
+    top1, loss = int(hits.sum()) / count, float(losses.sum()) / count
+    return Score(count, top1, top5 / count, loss, per_class, tuple(unreadable), images.left_out)
 
 
-def _check_unfamiliar(right: np.ndarray, suspect: np.ndarray) -> None:
+def _check_unfamiliar(merits: np.ndarray, suspect: np.ndarray) -> None:
     """On new data, a model does as well on either side of any split, to within chance."""
     if suspect.all() or not suspect.any():
         return
-    gap = right[suspect].mean() - right[~suspect].mean()
-    if gap > MAX_STANDARD_ERRORS * right.std() * np.sqrt(1 / suspect.sum() + 1 / (~suspect).sum()):
+    gap = merits[suspect].mean() - merits[~suspect].mean()
+    if gap > MAX_STANDARD_ERRORS * merits.std() * np.sqrt(1 / suspect.sum() + 1 / (~suspect).sum()):
         raise UserError(
-            f"This model seems to have learned from these images: it scores {gap:.0%} more on the "
+            "This model seems to have learned from these images: it does clearly better on the "
             "four fifths that it would have trained on. Its format does not record them, and the "
             "folder has changed since. Undo the change, or choose --held-out or --all."
         )

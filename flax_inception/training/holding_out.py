@@ -25,7 +25,7 @@ def choose_splits(dataset: Dataset, inherited: Provenance, format_1: str | None)
         chosen, fingerprint = split_by_path(dataset, [format_1])
         provenance |= Provenance(format_1=(fingerprint,))
     else:
-        chosen = leakage.split_for(dataset, provenance)
+        chosen = leakage.split_for(dataset, inherited)
         fingerprint = chosen.fingerprint
     provenance |= Provenance(chosen.train.digests, (replace(dataset, tuning=()).fingerprint,))
     held_out, left_out, _ = leakage.without(chosen.held_out, provenance.digests)
@@ -33,11 +33,12 @@ def choose_splits(dataset: Dataset, inherited: Provenance, format_1: str | None)
         warnings.warn("This run's held-out images are all training images too.", stacklevel=1)
         held_out, left_out = chosen.held_out, 0
     if not len(held_out):
+        remedy = ", or leave out --hold-out" if dataset.tuning else ""
         raise UserError(
             "No image is left to hold out. "
             + (
                 "Each is also a training image, of this run or of the weights that it starts from. "
-                "Add some that neither has seen."
+                f"Add some that neither has seen{remedy}."
                 if left_out or inherited
                 else "Give each class at least two different images."
             )

@@ -1,6 +1,7 @@
 """No score counts an image that was learned from. On noise, only such images can score well."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import chex
@@ -10,9 +11,14 @@ import pytest
 from flax_inception import cli
 from flax_inception.data.augmentation import Augmentation
 from flax_inception.data.datasets import open_dataset
+from flax_inception.data.leakage import Unseen
+from flax_inception.data.provenance import Provenance
+from flax_inception.data.sources import Pictures
 from flax_inception.errors import UserError
+from flax_inception.inference.bulk import Outputs
 from flax_inception.inference.ensemble import Ensemble
 from flax_inception.inference.load import load
+from flax_inception.inference.scoring import score
 from flax_inception.training.holding_out import choose_splits
 from flax_inception.training.job import train
 from flax_inception.training.recipes import Recipe
@@ -21,6 +27,7 @@ from tests.training.toys import metrics_of
 MEMORISE = Recipe(model="toy", augmentation=Augmentation(), steps=40, batch_size=32)
 # Commit 6f3bea8 trained `base` on the `old_data` below, and then `stopped` and `tuning` from it.
 FORMAT_1 = Path(__file__).parent / "format_1"
+TRAIN_AND_VAL = "61c900d3d03667a0"  # its fingerprint of a folder with those two splits
 HELD_OUT_BY_PATH = {
     *("a/1", "a/14", "a/17", "a/20", "a/21", "b/10", "b/14", "b/19", "b/24", "b/3"),
     *("c/1", "c/17", "c/22", "c/4", "c/9", "d/13", "d/15", "d/2", "d/21", "d/9"),
@@ -161,6 +168,37 @@ def test_going_on_from_a_format_1_model_keeps_its_split_and_records_it(base, old
     changed = choose_splits(open_dataset(old_data), base.trained_on, None)
     assert names(changed.dataset.held_out) == HELD_OUT_BY_PATH
     assert counts(load(tmp_path / "child").evaluate(old_data)) == (20, 79)
+    assert not load(tmp_path / "child").trained_on.format_1  # its own heirs split by content
+
+
+def test_a_format_1_model_knows_its_folder_as_one_split_of_two(base, old_data, tmp_path):
+    both = noise(tmp_path / "both" / "train", seed=1).parent
+    old_data.rename(both / "val")
+    assert base.evaluate(both).count == 20
+
+
+def test_a_format_1_model_knows_each_split_of_its_folder(base, tmp_path):
+    noise(tmp_path / "train"), noise(tmp_path / "val", seed=1, each=5)
+    model = replace(base, trained_on=Provenance(format_1=(TRAIN_AND_VAL,)))
+    assert counts(model.evaluate(tmp_path / "val")) == (20, 0)
+    with pytest.raises(UserError, match="learned from all 100"):
+        model.evaluate(tmp_path / "train")
+    with pytest.raises(UserError, match="also a training image"):
+        choose_splits(open_dataset(tmp_path / "train"), model.trained_on, None)
+
+
+def test_a_format_1_model_that_is_always_right_gives_itself_away_by_its_confidence():
+    suspects, zeros = np.arange(100) >= 20, np.zeros(100, int)
+    images = Unseen(Pictures(np.zeros((100, 1, 1, 1), np.uint8)), suspects=suspects)
+
+    def scored(sure):
+        values = np.log(np.column_stack([sure, 1 - sure]))
+        return score([Outputs(np.arange(100), zeros, values, ())], images, np.arange(2), "ab")
+
+    sure = np.linspace(0.6, 0.99, 100)
+    assert scored(np.random.RandomState(0).permutation(sure)).top1 == 1
+    with pytest.raises(UserError, match="seems to have learned"):
+        scored(sure)
 
 
 def test_a_stopped_format_1_fine_tune_ends_as_it_would_have(old_data, tmp_path):
