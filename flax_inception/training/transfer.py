@@ -1,11 +1,16 @@
 """The variables that a run starts from: new ones, or pretrained ones under a fitting head."""
 
+from contextlib import suppress
+
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from ..data.dataset import Dataset
 from ..errors import UserError
-from ..inference.classes import match_names
+from ..inference.classes import match_classes, match_names
 from ..inference.classifier import class_logits
+from ..inference.model import Model
+from ..weights.labels import ClassNumbers
 from .packing import Tree
 from .plan import Plan
 from .step import Learner
@@ -15,7 +20,7 @@ def first_variables(plan: Plan, learner: Learner) -> Tree:
     if plan.pretrained is None:
         return learner.initialise(plan.recipe.seed)
     model, classes = plan.pretrained, plan.dataset.classes
-    columns = _head_columns(match_names(classes, model.labels, model.wordnet_ids), model.labels)
+    columns = _head_columns(model, plan.dataset)
     same_classes = columns == list(range(len(model.labels)))
     known, variables, new = flatten_dict(dict(model.variables)), {}, []
     for path, wanted in flatten_dict(learner.shapes).items():
@@ -39,8 +44,14 @@ def first_variables(plan: Plan, learner: Learner) -> Tree:
     return unflatten_dict(variables)
 
 
-def _head_columns(matches: list[int | None], labels: tuple[str, ...]) -> list[int | None]:
+def _head_columns(model: Model, dataset: Dataset) -> list[int | None]:
     """The head carries over if the data has only dropped classes, or only added some."""
+    labels, ids = model.labels, model.wordnet_ids
+    # Numbers stand for ImageNet's classes or unnamed ones, but digits are not kinds of clothing.
+    if len(dataset.classes) == len(labels) and (ids or isinstance(labels, ClassNumbers)):
+        with suppress(UserError):
+            return match_classes(dataset, labels, ids).tolist()
+    matches = match_names(dataset.classes, labels, ids)
     related = None not in matches or set(matches) >= set(range(len(labels)))
     return matches if related else [None] * len(matches)
 

@@ -97,8 +97,19 @@ def test_the_head_follows_its_classes_into_another_order(finished):
 
     rolled = jax.tree.map(lambda x: np.roll(x, 1, -1), finished.model.variables["params"]["fc"])
     chex.assert_trees_all_equal(first_head(tuple("1234567890")), rolled)
-    for unrelated in tuple("abcdefghij"), tuple("0bcdefghij"), ClassNumbers.up_to(10):
+    for unrelated in tuple("abcdefghij"), tuple("0bcdefghij"):
         assert not first_head(unrelated)["kernel"].any()
+
+
+def test_classes_that_evaluate_matches_by_number_keep_the_head(finished, tmp_path):
+    unnamed = replace(finished.model, labels=ClassNumbers.up_to(10))
+    ids = tuple(f"n{number:08}" for number in range(1, 11))
+    imagenet = replace(finished.model, labels=tuple("abcdefghij"), wordnet_ids=ids)
+    numbered = write_pictures(tmp_path / "numbered", "0123456789", each=2)
+    for model, data in (unnamed, "digits"), (unnamed, numbered), (imagenet, numbered):
+        chex.assert_trees_all_equal(first(model, data)[1], model.variables)
+    from_one = write_pictures(tmp_path / "from one", [str(n) for n in range(1, 11)], each=2)
+    assert not first(unnamed, from_one)[1]["params"]["fc"]["kernel"].any()
 
 
 def test_the_head_stays_when_classes_are_dropped_or_added(finished, tmp_path):
