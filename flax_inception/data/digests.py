@@ -52,7 +52,7 @@ def file_digests(paths: Sequence[str], root: Path) -> np.ndarray:
     new = np.flatnonzero((digests == UNKNOWN) & (sizes > 0))
 
     def read(rows: np.ndarray) -> None:
-        digests[rows] = [_file_digest(paths[row], int(sizes[row])) for row in rows]
+        digests[rows] = [file_digest(paths[row]) for row in rows]
 
     # Threads only fight over the interpreter's lock unless each read takes a while.
     readers = READERS if sizes[new].sum() > 2**14 * len(new) else 1
@@ -91,9 +91,9 @@ def _cache_key(path: str, status: os.stat_result) -> int:
     return _short(hashlib.sha256(ascii((path.rpartition(os.sep)[2], facts)).encode()).digest())
 
 
-def _file_digest(path: str, size: int) -> int:
+def file_digest(path: str | os.PathLike) -> int:
     with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        if size <= MAX_PARSED_BYTES:
+        if os.fstat(file.fileno()).st_size <= MAX_PARSED_BYTES:
             return digest(file.read())
         return _short(hashlib.file_digest(file, "sha256").digest())
     return UNKNOWN

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..errors import UserError
 from .augmentation import Augmentation
-from .digests import digest, file_digests
+from .digests import digest, file_digest, file_digests
 from .images import Picture, Shrink, decode
 from .preprocessing import Preprocessing
 from .provenance import DIGEST
@@ -102,7 +102,7 @@ class Pictures(Source):
 
     @cached_property
     def digests(self) -> np.ndarray:
-        return np.array([digest(np.asarray(pixels)) for pixels in self.pictures], DIGEST)
+        return np.array(list(map(_digest, self.pictures)), DIGEST)
 
     def name(self, index: int) -> str:
         picture = self.pictures[index]
@@ -161,6 +161,12 @@ class Noise(Source):
         self, indices: np.ndarray, preprocessing: Preprocessing, augmentation: Augmentation
     ) -> tuple[np.ndarray, np.ndarray]:
         return _noise(len(self), preprocessing.shape, self.seed)[indices], self.labels[indices]
+
+
+def _digest(picture: Picture) -> int:
+    if isinstance(picture, str | os.PathLike):
+        return file_digest(picture)
+    return digest(picture if isinstance(picture, bytes) else np.asarray(picture))
 
 
 @cache

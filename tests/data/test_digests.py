@@ -7,6 +7,7 @@ from PIL import Image, PngImagePlugin
 
 from flax_inception.data import digests
 from flax_inception.data.digests import UNKNOWN, digest, file_digests
+from flax_inception.data.sources import Pictures
 from tests.data.pictures import photo
 
 
@@ -39,11 +40,11 @@ def cached(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
-    paths, read, usual = [tmp_path / f"{n}.bmp" for n in range(3)], [], digests._file_digest
+    paths, read, usual = [tmp_path / f"{n}.bmp" for n in range(3)], [], digests.file_digest
     for seed, path in enumerate(paths):
         photo(seed=seed).save(path)
     first = file_digests(list(map(str, paths)), tmp_path)
-    monkeypatch.setattr(digests, "_file_digest", lambda *a: read.append(a[0]) or usual(*a))
+    monkeypatch.setattr(digests, "file_digest", lambda *a: read.append(a[0]) or usual(*a))
     return paths, first, read
 
 
@@ -71,3 +72,8 @@ def test_what_cannot_be_read_has_no_digest(tmp_path):
     (tmp_path / "empty").touch()
     paths = [str(tmp_path / name) for name in ("pipe", "empty", "missing")]
     assert file_digests(paths, tmp_path).tolist() == [UNKNOWN] * 3
+
+
+def test_a_list_of_pictures_knows_a_path_by_its_files_content(tmp_path):
+    (file := tmp_path / "a.pgm").write_bytes(content := b"P5 1 1 255\n!")
+    assert Pictures([file, str(file), content]).digests.tolist() == [digest(content)] * 3
