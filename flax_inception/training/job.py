@@ -68,12 +68,8 @@ def train(
     data. After SIGTERM or Ctrl-C it saves, then raises `SystemExit` or `KeyboardInterrupt`.
     """
     check_not_forked()
-    _check_counts(
-        devices=devices,
-        log_every=log_every,
-        evaluate_every=evaluate_every,
-        checkpoint_every=checkpoint_every,
-    )
+    _check_counts(log_every=log_every, checkpoint_every=checkpoint_every)
+    _check_counts(optional=True, devices=devices, evaluate_every=evaluate_every)
     if not isinstance(model, str | nn.Module | None):
         raise UserError(f"model must be an architecture's name or a Flax module, not {model!r}.")
     if not isinstance(recipe, str | Recipe | None):
@@ -130,10 +126,10 @@ def train(
     )
 
 
-def _check_counts(**counts: int | None) -> None:
+def _check_counts(*, optional: bool = False, **counts: int | None) -> None:
     for name, value in counts.items():
-        whole = isinstance(value, Integral) and not isinstance(value, bool)
-        if value is not None and not (whole and value >= 1):
+        count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+        if not (count or (optional and value is None)):
             raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 

@@ -65,6 +65,7 @@ def test_a_recipes_batch_is_rounded_by_a_tenth_at_most(monkeypatch):
         *[{"steps": True}, {"batch_size": 8.5}, {"learning_rate": [0.1]}, {"seed": 1.0}],
         *[{"augmentation": {"flip": True}}, {"options": "wide"}, {"options": {"widht": 1}}],
         *[{"devices": "2"}, {"log_every": 2.5}, {"recipe": {}}, {"model": nn.Dense}],
+        *[{"log_every": None}, {"checkpoint_every": None}],
     ],
     ids=str,
 )
