@@ -1,6 +1,7 @@
 """Process settings for the tests, and the fixtures that several rooms share."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,9 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.devices()  # settles their number, which a command that runs in this process would change
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
