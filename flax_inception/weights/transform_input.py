@@ -37,7 +37,8 @@ def cases(fields: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     scale = np.divide(std, imagenet.STD)
     centre, spread = np.round([mean + (0.5 - np.array(imagenet.MEAN)) * scale, 0.5 * scale], 6)
     tuned = "fine-tuned from torchvision's pretrained weights, which have transform_input=True"
+    tuned += "" if own else "; or [-1, 1] in timm or from scratch"
     return [
         (f"{name}, only if trained in timm or from scratch", mean, std),
-        (f"{name}, {tuned}" + ("" if own else "; or [-1, 1] in timm or from scratch"), *inside),
+        (f"{name}, {tuned}", centre.tolist(), spread.tolist()),
     ]
