@@ -113,7 +113,7 @@ def _numbers(flag: str, text: str | None) -> list[float] | None:
         values = [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
     except ValueError:
         raise UserError(f"{flag} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
-    if any(value > 1 for value in values):
+    if any(value > 10 for value in values):
         scaled = ",".join(f"{value / 255:.4g}" for value in values)
         raise UserError(
             f"{flag} applies to pixels in [0, 1]. If {text} is for 0 to 255, give {flag} {scaled}."

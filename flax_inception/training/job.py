@@ -154,7 +154,10 @@ def _within_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not (isinstance(error, MemoryError) or "out of memory" in str(error).lower()):
+        if not (
+            isinstance(error, MemoryError)
+            or re.search("(?i)out of memory|RESOURCE_EXHAUSTED", str(error))
+        ):
             raise
         raise UserError(
             f"There is not enough memory for batches of {plan.recipe.batch_size:,} at "

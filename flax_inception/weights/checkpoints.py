@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from etils import epath
 
 from ..errors import UserError
@@ -162,9 +161,9 @@ class CheckpointWriter:
                 self._scores = self._threads.submit(self._sound_scores, steps(folder))
 
     def save(self, step: int, model: Tree, state: Tree, top1: float | None) -> None:
+        """The arrays are the writer's from now on."""
         self._wait()
         if jax.process_index() == 0:
-            model, state = jax.tree.map(np.array, (model, state))  # the caller may reuse its memory
             checkpoint = Checkpoint(int(step), model, state, None if top1 is None else float(top1))
             self._saving = self._threads.submit(self._save, checkpoint)
 
@@ -222,10 +221,11 @@ class CheckpointWriter:
     def _write(self, path: epath.Path, checkpoint: Checkpoint) -> None:
         step, model, state, top1 = checkpoint
         fields = {"format": FORMAT, "run": self._run, "step": step, "top1": top1}
-        with storage.creating_folder(path) as draft:
+        with storage.creating_folder(path) as draft, ThreadPoolExecutor(1) as meanwhile:
+            checksums = meanwhile.map(checksum, (model, state))
             for item, tree in zip(ITEMS, (model, state), strict=True):
                 write_tree(draft / item, tree)
-                fields[item] = checksum(tree)
+            fields |= zip(ITEMS, checksums, strict=True)
             (draft / CHECKSUMS).write_text(json.dumps(with_checksum(fields), indent=2))
             (draft / COMMITTED).touch()
 

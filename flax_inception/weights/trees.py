@@ -14,9 +14,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import jax
+import numpy as np
 from etils import epath
 
 COMMITTED = "commit_success.txt"
+LONG_ARRAY = 2**21
 # How TensorStore's message starts when a file may well be sound.
 OBSTACLES = (
     *("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED", "CANCELLED"),
@@ -26,9 +29,15 @@ OBSTACLES = (
 
 def write_tree(folder: Path, tree: Mapping[str, Any]) -> None:
     folder.mkdir()
-    with _plainly_named(folder) as path, _handler() as handler:
+    # Weights hardly compress, and a few long arrays are quickest in files of their own.
+    merged = bool(np.mean([np.size(leaf) for leaf in jax.tree.leaves(tree)]) < LONG_ARRAY)
+    with (
+        _plainly_named(folder) as path,
+        _handler(use_ocdbt=merged, use_compression=False) as handler,
+    ):
         handler.save(path, tree)
-        handler.finalize(path)
+        if merged:
+            handler.finalize(path)
     (folder / COMMITTED).touch()  # for those who open it with a checkpointer
 
 
@@ -47,11 +56,11 @@ def is_damage(cause: BaseException) -> bool:
 
 
 @contextmanager
-def _handler() -> Iterator[Any]:
+def _handler(**options: bool) -> Iterator[Any]:
     import orbax.checkpoint as ocp  # slow to import
 
     try:
-        with closing(ocp.PyTreeCheckpointHandler()) as handler:
+        with closing(ocp.PyTreeCheckpointHandler(**options)) as handler:
             yield handler
     except Exception:
         _ignore_late_arrays()

@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from flax_inception.errors import UserError
-from flax_inception.weights import checkpoints, run, storage
+from flax_inception.weights import checkpoints, run, storage, trees
 from tests.training.toys import GREY, wait_until
 
 FORMAT_1 = Path(__file__).parent / "run_format_1"
@@ -59,12 +59,11 @@ def test_the_items_are_orbax_trees(folder):
         np.testing.assert_equal(reader.restore(folder / "checkpoints" / "2" / "model"), tree(2))
 
 
-def test_a_save_takes_the_arrays_as_they_were(folder):
-    model = tree(3)
-    with closing(checkpoints.CheckpointWriter(folder)) as writer:
-        writer.save(3, model, model, 0.5)
-        model["layer"]["w"][:] = 0
-    np.testing.assert_equal(checkpoints.recover(folder, pytest.fail), (3, tree(3), tree(3), 0.5))
+def test_long_arrays_come_back_from_files_of_their_own(tmp_path):
+    tree = {"weight": np.random.default_rng(0).random(trees.LONG_ARRAY, np.float32)}
+    trees.write_tree(tmp_path / "tree", tree)
+    assert not list(tmp_path.glob("tree/*ocdbt*"))
+    np.testing.assert_array_equal(trees.read_tree(tmp_path / "tree")["weight"], tree["weight"])
 
 
 @pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9"), "a[1]*?%20#|", "logs:/a.__lock/b~"])
