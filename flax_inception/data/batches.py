@@ -1,8 +1,9 @@
 """Batches for training and for evaluation, decoded in threads ahead of their use."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
@@ -122,8 +123,6 @@ def _prefetch(
     pixels: int,
 ) -> Generator[Batch, None, None]:
     """Load this host's positions at each step, in pieces, on all cores."""
-    import grain
-
     if batch_size < 1 or batch_size % hosts:
         raise UserError(f"The batch size must be a positive multiple of {hosts}, not {batch_size}.")
     share, size = batch_size // hosts, max(PIECE_PIXELS // pixels, 1)
@@ -134,11 +133,18 @@ def _prefetch(
         start = step * batch_size + host * share
         return load(range(start, start + share)[piece * size : (piece + 1) * size])
 
-    tasks = grain.MapDataset.range(steps.start * pieces, steps.stop * pieces).map(load_piece)
-    options = grain.ReadOptions(num_threads=cores(), prefetch_buffer_size=2 * max(pieces, cores()))
-    with closing(iter(tasks.to_iter_dataset(options))) as loaded:
+    numbers, pool = (
+        iter(range(steps.start * pieces, steps.stop * pieces)),
+        ThreadPoolExecutor(cores()),
+    )
+    try:
+        ahead = deque(pool.submit(load_piece, n) for n in islice(numbers, 2 * max(pieces, cores())))
         for _ in steps:
-            yield _join(list(islice(loaded, pieces)))
+            loaded = [ahead.popleft().result() for _ in range(pieces)]
+            ahead.extend(pool.submit(load_piece, n) for n in islice(numbers, pieces))
+            yield _join(loaded)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _join(pieces: Sequence[Batch]) -> Batch:
