@@ -1,3 +1,4 @@
+from .compiler.accelerate import accelerate as accelerate
 from .cost import Cost as Cost
 from .cost import count as count
 from .data.augmentation import Augmentation as Augmentation

@@ -28,7 +28,7 @@ Calibration = Annotated[
     list[str] | None,
     Option(
         metavar="IMAGE_OR_FOLDER",
-        help="Typical images for int8; may be repeated. [default: a sample of the inputs]",
+        help="Typical images for int8; may be repeated. [default: batch norm's statistics]",
     ),
 ]
 Crops = Annotated[int, Option(metavar="1|10|144", help="Average over this many crops an image.")]

@@ -17,7 +17,7 @@ from ..data.sources import Source
 from ..errors import UserError
 from . import bulk
 from .classes import match_classes
-from .functions import Precision
+from .compile import Precision
 from .inputs import Images, as_calibration, as_source
 from .scoring import Score, score
 
@@ -39,8 +39,8 @@ class Request(NamedTuple):
 
 
 class Classifier(ABC):
-    """`precision` and `calibration` are as in `Model.compile`, but int8 calibrates on a sample of
-    the pictures if given none. `crops` is 1, 10 or 144, whose probabilities are averaged.
+    """`precision` and `calibration` are as in `Model.compile`. `crops` is 1, 10 or 144, whose
+    probabilities are averaged.
     """
 
     labels: tuple[str, ...]

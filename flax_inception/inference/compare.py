@@ -1,18 +1,18 @@
 """Running a model and its PyTorch twin on the same input, and comparing every layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import numpy as np
 
+from ..compiler import ahead
 from ..data.sources import Subset
 from ..errors import UserError
 from ..layers import activations
-from ..ops import compiling_for
 from ..runtime import check_not_forked
 from ..weights.layout import torch_name
 from ..weights.pytorch import require, to_numpy
@@ -120,10 +120,10 @@ def compare(
     worst: dict[str, LayerError] = {}
     # Left alone, a GPU or a TPU rounds the factors of float32 products.
     full = jax.default_matmul_precision("highest")
-    with full, jax.enable_x64(precision == "float64"), compiling_for(jax.default_backend()):
-        variables = jax.device_put(model.variables)
+    with full, jax.enable_x64(precision == "float64"):
+        run = cache(partial(_compiled, model, precision))
         for batch in _batches(model, images):
-            ours = _outputs(model.module, variables, batch.astype(precision))
+            ours = run(batch.shape)(batch.astype(precision))
             theirs, failure = layer_outputs(twin, stored.architecture, batch.astype(precision))
             for name, output in ours.items():
                 key = torch_name(stored.architecture, name.split("."))
@@ -136,7 +136,14 @@ def compare(
     return Comparison(tuple(worst.values()), precision, tolerance, stated)
 
 
-@partial(jax.jit, static_argnums=0)
+def _compiled(model: Model, precision: str, shape: tuple[int, ...]) -> Callable[..., Any]:
+    """Through the compiler, as `model.compile` is."""
+    images = jax.ShapeDtypeStruct(shape, precision)
+    traced = ahead.trace(partial(_outputs, model.module), model.variables, images)
+    prepared = ahead.prepare(traced, jax.default_backend())
+    return partial(jax.jit(prepared.apply), jax.device_put(prepared.arrays))
+
+
 def _outputs(module: nn.Module, variables: Any, images: jax.Array) -> dict[str, Any]:
     outputs: dict[str, Any] = activations(module, variables, images)
     if "logits" not in outputs:  # a user's own module

@@ -1,163 +1,175 @@
 """A network, prepared once and compiled for the local devices."""
 
 import math
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..compiler import ahead, calibration
+from ..compiler.accelerate import accelerate_with
+from ..compiler.quantise import Range, Ranges
 from ..errors import UserError
-from ..layers.preparing import RANGES
-from ..ops.derivatives import without_derivative
-from ..runtime import check_not_forked, compiler_options
-from .functions import Inference, Precision, Variables
-from .stages import Stage
+from ..layers import activations
+from ..runtime import check_not_forked, cores
 
+Precision = Literal["float32", "bfloat16", "int8"]
+Variables = Mapping[str, Any]
 Images = np.ndarray | Array
 
-# One device's share of a call. A CPU is quickest while its activations stay in cache.
-CPU_PIXELS = 4 * 224 * 224
-STAGED_SHARES = 4  # times as many suit a network in stages
-ACCELERATOR_PIXELS = 256 * 299 * 299
-MOST_IMAGES = 256
-# Weights times pixels: for less, one more device costs more than it saves.
-LEAST_WORK = 2**30
+# The most of a call, for each core of a CPU and for each other device.
+CORE_PIXELS, DEVICE_PIXELS, MAX_IMAGES = 16 * 224 * 224, 256 * 299 * 299, 256
+EXACT_SIZES = 16  # a CPU has a program for each batch up to this size, and for its multiples
+MAX_PROGRAMS = 32
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec("batch")
 
-_no_gradient = without_derivative(
-    lambda images: images, "int8 has no gradient. Compile in float32 or bfloat16."
-)
+
+def forward(
+    module: nn.Module, precision: Precision, output: str, variables: Variables, images: Array
+) -> Array:
+    """The activation named `output`. Unless it is asked not to, a GPU or TPU rounds float32."""
+    x = images if precision == "float32" else images.astype(jnp.bfloat16)
+    with jax.default_matmul_precision("highest" if precision == "float32" else None):
+        y: Any = (
+            module.apply(variables, x)
+            if output == "logits"
+            else activations(module, variables, x)[output]
+        )
+    return y.astype(jnp.float32)
 
 
-def compile_network(
+def int8_ranges(
     module: nn.Module,
     variables: Variables,
-    precision: Precision = "float32",
-    calibration: np.ndarray | None = None,
-    output: str = "logits",
-) -> "Compiled":
-    """A function from any number of preprocessed images to the activation named `output`."""
+    shape: tuple[int, ...],
+    images: np.ndarray | None,
+    pixels: Range | None,
+) -> Ranges:
+    """From calibration `images`, or else from batch norm's statistics and the range of `pixels`."""
     check_not_forked()
-    network = Inference(module, precision, output, jax.default_backend())
-    variables = jax.device_put(variables)
-    if precision == "int8":
-        assert calibration is not None
-        if not (ranges := network.ranges(variables, calibration)):
-            raise UserError("int8 works on fi.Conv layers, and this module has none. Try bfloat16.")
-        variables = {**variables, **ranges}
-    return Compiled(network, variables)
-
-
-class Program:
-    """The network compiled for one shape of batch on each of `devices`."""
-
-    def __init__(
-        self, network: Inference, variables: Variables, devices: list[Any], shape: tuple[int, ...]
-    ) -> None:
-        plan = network.plan(variables, shape)
-        prepared = jax.jit(partial(network.prepare, plan))(variables)
-        # From the host, CPU devices share one copy, and so share it in their cache too.
-        on_host, tree = jax.tree.flatten(jax.device_get({**variables, **prepared}))
-
-        def forward(arrays: list[Array], images: Array) -> Array:
-            return network.forward(plan, jax.tree.unflatten(tree, arrays), images)
-
-        whole: Sharding = SingleDeviceSharding(devices[0])
-        self.size, self._split = len(devices) * shape[0], whole
-        if len(devices) > 1:
-            mesh = Mesh(np.array(devices), ("batch",))
-            whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
-            specs: dict[str, Any] = {"in_specs": (WHOLE, SPLIT), "out_specs": SPLIT}
-            forward = jax.shard_map(forward, mesh=mesh, check_vma=False, **specs)
-        self._arrays = jax.device_put(on_host, whole)
-        options = compiler_options(network.platform, len(devices), one_image=self.size == 1)
-        self._run = jax.jit(forward, in_shardings=(whole, self._split), compiler_options=options)
-
-    def __call__(self, images: Images) -> Array:
-        """The outputs for up to `size` images, and for the padding that fills the call."""
-        if missing := self.size - len(images):
-            library = images.__array_namespace__()  # NumPy's `pad` is slow on a small batch
-            zeros = library.zeros((missing, *images.shape[1:]), images.dtype)
-            images = library.concatenate([images, zeros])
-        if isinstance(images, Array) or self._split.num_devices > 1:  # else `jit` does it sooner
-            images = jax.device_put(images, self._split)
-        return self._run(self._arrays, images)
+    variables = jax.device_get(variables)
+    one = jax.ShapeDtypeStruct((1, *(shape if images is None else images.shape[1:])), np.float32)
+    traced = ahead.trace(partial(forward, module, "float32", "logits"), variables, one)
+    if images is not None:
+        ranges = calibration.measure(traced, images, jax.default_backend())
+    elif not (ranges := calibration.from_batch_norm(traced, variables, pixels)):
+        raise UserError(
+            "int8 needs calibration for a network without batch norm. Give a few dozen typical "
+            "images with --calibration, or calibration= in Python."
+        )
+    if not ranges:
+        raise UserError("int8 works on convolutions, and this module has none. Try bfloat16.")
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((variables, dict(ranges)))):
+        raise UserError("The model's weights are not finite, and int8 would hide that.")
+    return ranges
 
 
 class Compiled:
-    """Runs a batch of any size, without blocking, as calls whose sizes are powers of two."""
+    """Runs a batch of any size, as calls of a few sizes whose programs share the packed weights."""
 
-    def __init__(self, network: Inference, variables: Variables) -> None:
-        self._network, self._variables = network, variables
-        self._weights = sum(leaf.size for leaf in jax.tree.leaves(variables))
-        self._programs: dict[tuple[int, ...], Program] = {}
+    def __init__(
+        self,
+        module: nn.Module,
+        variables: Variables,
+        precision: Precision = "float32",
+        output: str = "logits",
+        ranges: Ranges | None = None,
+    ) -> None:
+        check_not_forked()
+        self._forward, self._ranges = partial(forward, module, precision, output), ranges
+        self._variables, self._on_cpu = jax.device_get(variables), jax.default_backend() == "cpu"
+        self._program = lru_cache(MAX_PROGRAMS)(
+            partial(Program, self._forward, self._variables, ranges)
+        )
 
     def __call__(self, images: Images) -> Array:
-        return self.dispatch(_copy(images))
+        """The answer is for the batch as it is now, whatever the caller writes to it next."""
+        if isinstance(images, jax.core.Tracer):  # it becomes a part of the caller's own program
+            result = accelerate_with(partial(self._forward, self._variables), self._ranges)(images)
+            if self._ranges:  # integers have no NaN
+                result += 0 * jnp.expand_dims(images.sum((1, 2, 3)), range(1, result.ndim))
+            return result
+        if self._on_cpu:  # it reads the caller's memory, which is quicker than copying it
+            return self.dispatch(images).block_until_ready()
+        return self.dispatch(images if isinstance(images, Array) else images.copy())
 
     def dispatch(self, images: Images) -> Array:
-        """For a batch that nobody will write to: the devices read it after this returns."""
+        """For a batch that nobody will write to: the devices may read it after this returns."""
         if not len(images):
-            one = np.zeros((1, *images.shape[1:]), np.float32)
-            return jnp.zeros((0, *jax.eval_shape(self._inline, one).shape[1:]))
-        if isinstance(images, jax.core.Tracer):
-            return self._inline(images)
-        program, count = self._program(images.shape), len(images)
-        parts = [program(images[i : i + program.size]) for i in range(0, count, program.size)]
-        return parts[0] if count == program.size else _join(_on_one_device(parts), count)
+            one = jax.ShapeDtypeStruct((1, *images.shape[1:]), np.float32)
+            return jnp.zeros((0, *jax.eval_shape(self._forward, self._variables, one).shape[1:]))
+        if self._on_cpu:
+            images = np.asarray(images)
+        parts, start = [], 0
+        for devices, share in self._calls(len(images), images.shape[1] * images.shape[2]):
+            program = self._program(devices, (share, *images.shape[1:]))
+            parts.append(program(images[start : (start := start + devices * share)]))
+        if len(parts) == 1 and start == len(images):
+            return parts[0]
+        return (
+            jax.device_put(np.concatenate(parts)) if self._on_cpu else _joiner(len(images))(parts)
+        )
 
-    def _inline(self, images: Array) -> Array:
-        """As a part of the caller's own program."""
-        whole, variables = [Stage(images.shape)], self._variables
-        if RANGES not in variables:  # unprepared, the layers keep their gradients
-            return self._network.forward(whole, variables, images)
-        prepared = self._network.prepare(whole, variables)
-        return self._network.forward(whole, {**variables, **prepared}, _no_gradient(images))
-
-    def _program(self, shape: tuple[int, ...]) -> Program:
-        count, pixels = shape[0], shape[1] * shape[2]
-        worth = min(count, count * pixels * self._weights / LEAST_WORK)
-        devices = jax.local_devices()[: _power_of_two(max(worth, 1))]
-        key = (len(devices), self._share(count, pixels, len(devices)), *shape[1:])
-        if key not in self._programs:
-            self._programs[key] = Program(self._network, self._variables, devices, key[1:])
-        return self._programs[key]
-
-    def _share(self, count: int, pixels: int, devices: int) -> int:
-        """How many images each device takes in a call."""
-        budget = CPU_PIXELS if self._network.platform == "cpu" else ACCELERATOR_PIXELS
-        usual, most = max(budget // pixels, 1), min(MOST_IMAGES, count / devices)
-        share = _power_of_two(min(usual * (STAGED_SHARES if self._network.staged else 1), most))
-        while share >= 2 * usual and -count % (share * devices) > count / 8:  # too much padding
-            share //= 2
-        return share
+    def _calls(self, count: int, pixels: int) -> Iterator[tuple[int, int]]:
+        """The devices of each call, and each one's images. A CPU's kernels use all its cores."""
+        if self._on_cpu:
+            most = cores() * min(_power_of_two(CORE_PIXELS / pixels), MAX_IMAGES)
+            while count:
+                size = min(count, most)
+                size -= size % EXACT_SIZES if size > EXACT_SIZES else 0
+                count -= size
+                yield 1, size
+        else:
+            devices = min(_power_of_two(count), jax.local_device_count())
+            share = _power_of_two(min(DEVICE_PIXELS / pixels, MAX_IMAGES, count / devices))
+            yield from [(devices, share)] * math.ceil(count / (devices * share))
 
 
-def _copy(images: Images) -> Images:
-    """The batch as it is now. Even a JAX array may share NumPy's or PyTorch's memory."""
-    if isinstance(images, jax.core.Tracer):
-        return images
-    if isinstance(images, Array):
-        return jax.block_until_ready(jax.device_put(images, may_alias=False))
-    return np.array(images, order="C")
+class Program:
+    """The network for one shape of batch, on each of so many devices."""
+
+    def __init__(
+        self,
+        function: Any,
+        variables: Variables,
+        ranges: Ranges | None,
+        devices: int,
+        shape: tuple[int, ...],
+    ) -> None:
+        traced = ahead.trace(function, variables, jax.ShapeDtypeStruct(shape, np.float32))
+        prepared = ahead.prepare(traced, jax.default_backend(), ranges)
+        apply: Any = prepared.apply
+        self._size, self._split, whole = devices * shape[0], None, None
+        if devices > 1:
+            mesh = Mesh(np.array(jax.local_devices()[:devices]), ("batch",))
+            whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
+            apply = jax.shard_map(
+                apply, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=SPLIT, check_vma=False
+            )
+        self._arrays, self._run = jax.device_put(prepared.arrays, whole), jax.jit(apply)
+        self._prepared = prepared  # other programs find the packed weights for as long as it lives
+
+    def __call__(self, images: Images) -> Array:
+        """The outputs for these images, and for the padding that fills the call."""
+        if missing := self._size - len(images):
+            library = images.__array_namespace__()
+            images = library.concatenate(
+                [images, library.zeros((missing, *images.shape[1:]), images.dtype)]
+            )
+        return self._run(
+            self._arrays, jax.device_put(images, self._split) if self._split else images
+        )
 
 
-def _on_one_device(parts: list[Array]) -> list[Array]:
-    """Joined where they lie, the devices would meet, and a long queue of meetings hangs a CPU."""
-    if len(parts[0].devices()) == 1:
-        return parts
-    shares = [shard.data for part in parts for shard in part.addressable_shards]
-    return jax.device_put(shares, shares[0].sharding)
-
-
-@partial(jax.jit, static_argnums=1)
-def _join(parts: list[Array], count: int) -> Array:
-    return jnp.concatenate(parts)[:count]
+@lru_cache(MAX_PROGRAMS)
+def _joiner(count: int) -> Any:
+    return jax.jit(lambda parts: jnp.concatenate(parts)[:count])
 
 
 def _power_of_two(at_least: float) -> int:

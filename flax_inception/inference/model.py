@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from itertools import islice
 from typing import Any, get_args
 
 import flax.linen as nn
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 from .. import models
+from ..compiler.quantise import Range, Ranges
 from ..data.batches import eval_batches
 from ..data.preprocessing import Preprocessing
 from ..data.provenance import Provenance
@@ -27,10 +27,9 @@ from ..weights.stored import StoredModel
 from ..weights.unstated import require_stated
 from . import bulk
 from .classifier import Classifier, Request
-from .compile import Compiled, compile_network
-from .functions import Precision
+from .compile import Compiled, Precision, int8_ranges
 from .inputs import Images, as_source
-from .preprocessed import check_batch
+from .preprocessed import check_batch, pixel_range
 
 CALIBRATION_IMAGES = 48
 STORED_FIELDS = {each.name for each in fields(StoredModel)} - {"architecture", "options"}
@@ -99,7 +98,8 @@ class Model(Classifier):
     ) -> Callable[[Any], jax.Array]:
         """A compiled function from any number of preprocessed images to their logits.
 
-        int8 needs `calibration`: a few dozen typical pictures, or their preprocessed batch.
+        int8 takes its ranges from `calibration`, a few dozen typical pictures or their preprocessed
+        batch, or else from batch norm's statistics.
         """
         run = self._function("logits", precision, calibration)
 
@@ -136,9 +136,6 @@ class Model(Classifier):
         source = as_source(images)
         if not len(source):
             return iter(())
-        if precision == "int8" and calibration is None:
-            calibration = self._readable_sample(source)  # the others are named in their turn
-            precision = precision if len(calibration) else "float32"  # only the naming is left
         run = self._function(output, precision, calibration, watch)
         size = batch_size or bulk.batch_size(self.preprocessing.size, crops)
         return bulk.stream(run, self.preprocessing, source, size, crops, watch)
@@ -163,19 +160,16 @@ class Model(Classifier):
                 watch(0, len(source), batch.unreadable)
         return self.preprocessing.normalise(crops)
 
-    def _readable_sample(self, source: Source) -> np.ndarray:
-        rows = _spread(source)
-        spares = np.delete(np.arange(len(source)), rows)  # to stand in for unreadable ones
-        batches = eval_batches(Subset(source, np.r_[rows, spares]), self.preprocessing, 1)
-        crops = islice((batch.images[0] for batch in batches if batch.mask[0]), CALIBRATION_IMAGES)
-        stacked = np.array(list(crops), np.uint8).reshape(-1, *self.preprocessing.shape)
-        return self.preprocessing.normalise(stacked)
-
     def _calibration_batch(self, calibration: Any, watch: bulk.Watcher | None) -> np.ndarray:
         if getattr(calibration, "ndim", None) == 4 and np.asarray(calibration).dtype != np.uint8:
             return np.asarray(check_batch(calibration, self.preprocessing))
-        source = as_source([] if calibration is None else calibration)
+        source = as_source(calibration)
         return self._batch(Subset(source, _spread(source)), watch)
+
+    def _ranges(self, batch: np.ndarray | None) -> Ranges:
+        ends = pixel_range(self.preprocessing)
+        pixels = Range(*ends) if np.isfinite(ends).all() else None
+        return int8_ranges(self.module, self.variables, self.preprocessing.shape, batch, pixels)
 
     def _function(
         self,
@@ -189,14 +183,15 @@ class Model(Classifier):
         if output != "logits" and not isinstance(self.module, Network):
             raise UserError(f"A module of your own gives only logits, and no {output}.")
         batch, digest = None, b""
-        if precision == "int8":
+        if precision == "int8" and calibration is not None:
             batch = self._calibration_batch(calibration, watch)
             if not len(batch):
-                raise UserError("int8 needs calibration: a few dozen typical, readable images.")
+                raise UserError("None of the calibration images can be read.")
             digest = hashlib.sha256(np.ascontiguousarray(batch).data).digest()
         key = precision, output
         if key not in self._compiled or self._compiled[key][0] != digest:
-            run = compile_network(self.module, self.variables, precision, batch, output)
+            ranges = self._ranges(batch) if precision == "int8" else None
+            run = Compiled(self.module, self.variables, precision, output, ranges)
             self._compiled[key] = digest, run
         return self._compiled[key][1]
 

@@ -31,19 +31,28 @@ def check_batch(batch: Any, preprocessing: Preprocessing) -> Any:
     if batch.ndim != 4 or batch.shape[3] != channels or 0 in batch.shape[1:]:
         raise UserError(f"Expected a batch of shape [N, H, W, {channels}], not {batch.shape}.")
     batch = batch.astype(np.float32, copy=False)
-    stated = not isinstance(preprocessing, Unstated)
-    if stated and batch.size and not isinstance(batch, jax.core.Tracer):
-        _check_range(batch, preprocessing)
+    if batch.size and not isinstance(batch, jax.core.Tracer):
+        _check_range(batch, *pixel_range(preprocessing))
     return batch
 
 
-def _check_range(batch: Any, preprocessing: Preprocessing) -> None:
-    ends = (np.array([[0], [1]]) - preprocessing.mean) / preprocessing.std
-    low, high = map(float, _extremes(batch) if isinstance(batch, jax.Array) else _ends(batch))
-    if not ends.min() - SLACK <= low <= high <= ends.max() + SLACK:
+def pixel_range(preprocessing: Preprocessing) -> tuple[float, float]:
+    """From black to white, once they are normalised."""
+    if isinstance(preprocessing, Unstated):
+        return -np.inf, np.inf
+    channels = list(zip(preprocessing.mean, preprocessing.std, strict=True))
+    return min(-mean / std for mean, std in channels), max(
+        (1 - mean) / std for mean, std in channels
+    )
+
+
+def _check_range(batch: Any, black: float, white: float) -> None:
+    on_host = isinstance(batch, np.ndarray) or jax.default_backend() == "cpu"
+    low, high = map(float, _ends(np.asarray(batch)) if on_host else _extremes(batch))
+    if not black - SLACK <= low <= high <= white + SLACK:
         raise UserError(
             f"The batch's values run from {low:g} to {high:g}, but this model's normalised pixels "
-            f"from {ends.min():.3g} to {ends.max():.3g}. For pixels of 0 to 255, pass them as "
+            f"from {black:.3g} to {white:.3g}. For pixels of 0 to 255, pass them as "
             "uint8 to model.preprocess."
         )
 

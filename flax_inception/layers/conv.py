@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -15,12 +14,11 @@ from jax.typing import DTypeLike
 
 from ..errors import UserError
 from ..ops import batch_axis
-from ..ops.convolution import convolve, share_out
+from ..ops.convolution import convolve
 from ..ops.dtypes import wide, widen
 from ..ops.normalisation import batch_norm
 from ..ops.pooling import Average
-from ..ops.window import POINT, Padding, Pair, Window, pair
-from .preparing import prepared
+from ..ops.window import Padding, Pair, Window, pair
 
 HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
 
@@ -105,9 +103,9 @@ class Conv(nn.Module):
                 f"channels, but its input has {channels}."
             )
         shape = (*pair(self.kernel), channels, self.features)
-        kernel = conv.param("kernel", HE_NORMAL, shape, jnp.float32)
+        kernel = _param(conv, "kernel", HE_NORMAL, shape)
         if self.norm is None if self.bias is None else self.bias:
-            bias = conv.param("bias", nn.initializers.zeros, each, jnp.float32)
+            bias = _param(conv, "bias", nn.initializers.zeros, each)
         else:
             bias = jnp.zeros(each, jnp.float32)
         if self.norm is None:
@@ -115,8 +113,8 @@ class Conv(nn.Module):
         bn = scope.push("bn")
         norm = NormWeights(
             self.norm,
-            bn.param("scale", nn.initializers.ones, each, jnp.float32),
-            bn.param("bias", nn.initializers.zeros, each, jnp.float32),
+            _param(bn, "scale", nn.initializers.ones, each),
+            _param(bn, "bias", nn.initializers.zeros, each),
             bn.variable("batch_stats", "mean", jnp.zeros, each, jnp.float32),
             bn.variable("batch_stats", "var", jnp.ones, each, jnp.float32),
         )
@@ -151,6 +149,13 @@ class Conv(nn.Module):
         return jax.nn.relu(y) if self.relu else y
 
 
+def _param(scope: Scope, name: str, init: Any, shape: tuple[int, ...]) -> Array:
+    """Flax traces `init` to check a stored shape, which takes most of a network's tracing."""
+    stored = scope.get_variable("params", name)
+    fits = getattr(stored, "shape", None) == shape
+    return stored if fits else scope.param(name, init, shape, jnp.float32)
+
+
 class Sibling(NamedTuple):
     """One of several units that read one input through one window, perhaps after a pool."""
 
@@ -164,19 +169,5 @@ def run_siblings(siblings: Sequence[Sibling], x: Array, train: bool) -> list[Arr
     window = convs[0].window(x)
     weights = [conv.weights(x.shape[-1]) for conv in convs]
 
-    def fold() -> tuple[Array, Array]:
-        gains, shifts = zip(*(unit.affine(wide(x.dtype)) for unit in weights), strict=True)
-        kernel = jnp.concatenate([unit.kernel for unit in weights], axis=-1)
-        return kernel * jnp.concatenate(gains), jnp.concatenate(shifts)
-
-    def complete(conv: Conv, bias: Array, sums: Array) -> Array:
-        return conv.activate(widen(sums) + bias).astype(x.dtype)
-
-    if ready := prepared(convs[0], x, window, fold):
-        if window != POINT:  # a lone unit, which is finished while its sums are in cache
-            return [ready.kernel.convolve(x, window, partial(complete, convs[0], ready.bias))]
-        widths = [conv.features for conv in convs]
-        parts = share_out(ready.kernel.convolve(x, window), widths, pools)
-        return list(map(complete, convs, lax.split(ready.bias, widths), parts))
     parts = convolve(x, [unit.kernel for unit in weights], window=window, pools=pools)
     return [Conv.finish(*unit, train) for unit in zip(convs, parts, weights, strict=True)]

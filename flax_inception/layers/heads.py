@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..ops import batch_axis
-from ..ops.dtypes import wide, widen
-from ..ops.window import POINT
-from .preparing import prepared
+from ..ops.dtypes import wide
 from .wiring import Chain
 
 AUX_LOGITS = "aux_logits"
@@ -31,14 +29,11 @@ class Dense(nn.Module):
         init = nn.initializers.variance_scaling(2.0 if self.relu else 1.0, "fan_in", "normal")
         kernel = self.param("kernel", init, (*x.shape[1:], self.features), jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        pixel = x.reshape(x.shape[0], 1, 1, math.prod(x.shape[1:]))
-        kernel = kernel.reshape(1, 1, -1, self.features)
-        # The classifier costs little and decides close calls, so it is never quantised.
-        if self.relu and (ready := prepared(self, pixel, POINT, lambda: (kernel, bias))):
-            y = widen(ready.kernel.convolve(pixel, POINT)[:, 0, 0])
-        else:
-            matrix = kernel[0, 0].astype(x.dtype)
-            y = jnp.dot(pixel[:, 0, 0], matrix, preferred_element_type=wide(x.dtype))
+        rows, matrix = (
+            x.reshape(x.shape[0], math.prod(x.shape[1:])),
+            kernel.reshape(-1, self.features),
+        )
+        y = jnp.dot(rows, matrix.astype(x.dtype), preferred_element_type=wide(x.dtype))
         y += bias.astype(y.dtype)[None]
         return jax.nn.relu(y).astype(x.dtype) if self.relu else y
 

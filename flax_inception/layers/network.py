@@ -1,6 +1,5 @@
 """What all the classifiers have in common."""
 
-from itertools import accumulate
 from typing import ClassVar
 
 import flax.linen as nn
@@ -10,7 +9,7 @@ from jax import Array
 from ..errors import UserError
 from .heads import Dense
 from .recording import record
-from .wiring import Chain, Layer, run_chain
+from .wiring import Chain, run_chain
 
 
 class Network(Chain):
@@ -52,12 +51,6 @@ class Network(Chain):
             raise UserError(f"Images must be normalised floating-point values, not {x.dtype}.")
         embedding = record(self, self.run(jnp.asarray(x), train), "embedding")
         return record(self, run_chain([self._classifier()], embedding, train), "logits")
-
-    @nn.compact
-    def trail(self, x: Array, layers: slice = slice(None)) -> list[Array]:
-        """`x`, and what each of these layers makes of it at inference. The classifier is last."""
-        sequence: list[Layer] = [*self.layers(), self._classifier()]
-        return list(accumulate(sequence[layers], lambda x, layer: layer(x, False), initial=x))
 
     @nn.nowrap
     def _classifier(self) -> Dense:

@@ -63,4 +63,4 @@ class LocalResponseNorm(nn.Module):
     """Damps each channel by the energy of its neighbours, as AlexNet and GoogLeNet did."""
 
     def __call__(self, x: Array, train: bool = False) -> Array:
-        return normalisation.local_response_norm(x)
+        return normalisation.alexnet_response_norm(x)

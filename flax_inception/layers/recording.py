@@ -10,14 +10,10 @@ from jax import Array
 COLLECTION = "activations"
 
 
-def is_filling(module: nn.Module, collection: str) -> bool:
-    """Whether this `apply` asked for just that collection. `init` and `mutable=True` do not."""
-    return module.scope is not None and module.scope.mutable == collection
-
-
 def record(module: nn.Module, x: Array, name: str | None = None) -> Array:
     """Offer `x` under the module's dotted path (or `name`), and pass it on."""
-    if module.scope is not None and is_filling(module, COLLECTION):
+    # Only an `apply` that asks for just this collection gets it: not `init`, nor `mutable=True`.
+    if module.scope is not None and module.scope.mutable == COLLECTION:
         # One flat table at the root keeps the order in which the layers ran.
         module.scope.root.put_variable(COLLECTION, name or ".".join(module.path), x)
     return x

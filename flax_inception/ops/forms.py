@@ -21,6 +21,10 @@ def plain() -> AbstractContextManager[None]:
     return _plain(True)
 
 
+def is_plain() -> bool:
+    return _plain.value
+
+
 def compiling_for(platform: str) -> AbstractContextManager[None]:
     """Promise that the trace will run on `platform`, which saves tracing the other form."""
     return _platform(platform)

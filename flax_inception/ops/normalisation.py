@@ -20,9 +20,13 @@ def batch_norm(
     return (jax.nn.relu(y) if relu else y).astype(x.dtype), lax.stop_gradient(batch)
 
 
-def local_response_norm(x: Array, size: int = 5, alpha: float = 1e-4) -> Array:
-    """PyTorch's `LocalResponseNorm(size, alpha, beta=0.75, k=1)`."""
-    squares = jnp.pad(jnp.square(widen(x)), [(0, 0)] * 3 + [(size // 2, (size - 1) // 2)])
-    energy = sum(squares[..., i : i + x.shape[-1]] for i in range(size))
-    root = lax.rsqrt(1 + alpha / size * energy)
+RESPONSE_WINDOW, RESPONSE_GAIN = 5, 1e-4 / 5
+
+
+@jax.jit  # the compiler knows it by this name
+def alexnet_response_norm(x: Array) -> Array:
+    """PyTorch's `LocalResponseNorm(5, alpha=1e-4, beta=0.75, k=1)`."""
+    squares = jnp.pad(jnp.square(widen(x)), [(0, 0)] * 3 + [(RESPONSE_WINDOW // 2,) * 2])
+    energy = sum(squares[..., i : i + x.shape[-1]] for i in range(RESPONSE_WINDOW))
+    root = lax.rsqrt(1 + RESPONSE_GAIN * energy)
     return (widen(x) * root * lax.sqrt(root)).astype(x.dtype)

@@ -1,6 +1,7 @@
 """Process-wide settings. The command line makes them; a library user calls `setup`."""
 
 import ctypes
+import functools
 import os
 import platform
 from contextlib import suppress
@@ -20,15 +21,14 @@ MALLOC = {
 }
 
 
+@functools.cache
 def cores() -> int:
     """The number of cores that this process may use, within a container's quota too."""
     return loky.cpu_count()
 
 
-def compiler_options(
-    backend: str, devices: int, float32_step: bool = False, one_image: bool = False
-) -> dict[str, Any]:
-    """What a network's program on so many devices asks of XLA."""
+def compiler_options(backend: str, devices: int, float32_step: bool = False) -> dict[str, Any]:
+    """What a train step on so many devices asks of XLA."""
     if backend != "cpu":
         return {}
     # Each call maps its scratch memory anew and pays a page fault a page, so less is quicker.
@@ -40,11 +40,9 @@ def compiler_options(
         # For its ban on unrolling: LLVM vectorises an unrolled loop over 64 channels or fewer
         # across the pixels, which is up to four times slower.
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
-    if jax.__version_info__ < (0, 11):
-        if float32_step:  # the older code generator takes half the time and memory
-            options["xla_cpu_use_fusion_emitters"] = False  # in bfloat16 its code is slower
-        if one_image:  # small products take one core each there, so branches run side by side
-            options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"
+    # The older code generator takes half the time and memory, but in bfloat16 its code is slower.
+    if float32_step and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 

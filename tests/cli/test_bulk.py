@@ -145,16 +145,19 @@ def test_a_mistyped_input_leaves_earlier_results_alone(run, command):
     assert status and "fotos: No such file" in err and Path(file).read_bytes() == earlier
 
 
-def test_int8_calibrates_on_the_given_images_or_on_the_inputs(run, model):
-    def top(*options):
-        _, out, _ = run("predict", "small", "photos", "--json", "--precision", "int8", *options)
+def test_int8_calibrates_on_the_given_images_and_never_on_the_inputs(run, model):
+    def top(*arguments):
+        _, out, _ = run("predict", "small", *arguments, "--json", "--precision", "int8")
         return [line["predictions"][0]["probability"] for line in objects(out)]
 
-    assert top() == top("--calibration", "photos")
-    assert top() == pytest.approx([row[0].probability for row in model.predict("photos")], abs=0.03)
+    exact = [row[0].probability for row in model.predict("photos")]
+    for options in [(), ("--calibration", "photos/cat")]:
+        assert top("photos", *options) == pytest.approx(exact, abs=0.03)
+        assert top("photos/owl", *options) == top("photos", *options)[-1:]
+    assert top("photos") != top("photos", "--calibration", "photos/cat")
     int8 = ["predict", "small", "--json", "--precision", "int8", "--calibration"]
     status, _, err = run(*int8, "missing", "photos")
-    assert "needs calibration" in status and "missing: No such file" in err
+    assert "None of the calibration images" in status and "missing: No such file" in err
 
     Path("photos/bad.png").touch()
     for images, count in [("photos", 4), ("photos/dog", 1)]:

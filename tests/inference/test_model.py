@@ -187,27 +187,21 @@ def test_wrong_options_get_a_message(model, options, message):
 def test_compiling_happens_once_for_each_precision_and_calibration(monkeypatch):
     model, calls = small_model(), []
 
-    def record(module, variables, precision, calibration, output):
-        calls.append((precision, calibration))
+    def record(module, variables, precision, output, ranges):
+        calls.append((precision, ranges))
         return mock.Mock(dispatch=lambda batch: np.zeros((len(batch), 7)))
 
-    monkeypatch.setattr(model_file, "compile_network", record)
+    monkeypatch.setattr(model_file, "Compiled", record)
+    monkeypatch.setattr(model_file.Model, "_ranges", lambda _, batch: batch)
     monkeypatch.setattr(model_file, "CALIBRATION_IMAGES", 4)
     model.predict(PHOTOS), model.logits(PHOTOS), model.compile()
     model.logits(PHOTOS, precision="int8")
-    with pytest.warns(UserWarning, match="Left out"):  # it looks past these for its calibration
-        assert len(list(model.predict_each([b""] * 4 + PHOTOS, precision="int8"))) == 10
-    with pytest.raises(UnreadableImage, match=r"missing\.png"):
-        model.logits("missing.png", precision="int8")
+    model.predict(PHOTOS[:3], precision="int8")
     model.compile("int8", model.preprocess(PHOTOS[::3]))
     model.compile("int8", PHOTOS)
-    assert [precision for precision, _ in calls] == ["float32", "int8", "int8", "int8"]
-    for (_, calibration), rows in zip(
-        calls[1:], [[0, 3, 6, 9], [0, 4, 9, 1], [0, 3, 6, 9]], strict=True
-    ):
-        np.testing.assert_array_equal(calibration, model.preprocess(PHOTOS)[rows])
-    with pytest.raises(UserError, match="int8 needs calibration"):
-        model.compile("int8")
+    assert [precision for precision, _ in calls] == ["float32", "int8", "int8"]
+    assert calls[1][1] is None  # never the pictures that it answers for
+    np.testing.assert_array_equal(calls[2][1], model.preprocess(PHOTOS)[[0, 3, 6, 9]])
 
 
 def test_a_changed_copy_does_not_reuse_the_compiled_function(model):

@@ -117,13 +117,16 @@ def test_wrong_arguments_are_named(lenet):
 
 
 def test_every_product_is_asked_for_at_full_precision(lenet, monkeypatch):
-    outputs, programs = comparing._outputs, []
+    compiled, programs = comparing._compiled, []
 
-    def spy(*arguments):
-        programs.append(outputs.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text())
-        return outputs(*arguments)
+    def spy(model, precision, shape):
+        run = compiled(model, precision, shape)
+        traced = run.func.trace(*run.args, np.zeros(shape, precision))
+        programs.append(traced.lower(lowering_platforms=("tpu",)).as_text())
+        return run
 
-    monkeypatch.setattr(comparing, "_outputs", spy)
+    monkeypatch.setattr(comparing, "_compiled", spy)
+    monkeypatch.setattr("flax_inception.compiler.lowering.backend", lambda platform: None)
     assert "asked for full float32 precision" in str(compare(lenet))
     lines = programs[0].splitlines()
     products = [line for line in lines if ".dot_general" in line or ".convolution" in line]

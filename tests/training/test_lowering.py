@@ -1,4 +1,4 @@
-"""The real step and the inference function, lowered for hardware that is not here."""
+"""The real step, lowered for hardware that is not here."""
 
 import re
 from functools import cache, partial
@@ -10,7 +10,6 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from flax_inception import models
 from flax_inception.data.preprocessing import Preprocessing
-from flax_inception.inference.functions import Inference
 from flax_inception.training.recipes import RECIPES, Recipe
 from flax_inception.training.replicas import Staged, run_steps, statistics_groups
 from flax_inception.training.step import AXIS, Learner
@@ -94,23 +93,6 @@ def test_a_callback_would_be_found():
 
 def test_the_same_trace_holds_cpu_forms_for_a_cpu(step):
     assert CPU_FORM.search(lowered(step, "cpu"))
-
-
-@pytest.mark.parametrize("platform", ["tpu", "cuda", "cpu"])
-def test_inference_holds_cpu_forms_only_for_a_cpu(learner, platform):
-    network = Inference(learner.module, "bfloat16", "logits", platform)
-    images = spread(8, 224, 224, 3, dtype=np.float32)
-    plan = network.plan(learner.shapes, images.shape[1:])
-    prepared = jax.eval_shape(partial(network.prepare, plan), learner.shapes)
-    variables = jax.tree.map(spread_like, learner.shapes | prepared)
-    text = lowered(
-        on_every_device(partial(network.forward, plan)).trace(variables, images), platform
-    )
-    if platform == "cpu":
-        assert CPU_FORM.search(text)
-    else:
-        assert_portable(text)
-    assert ("stablehlo.gather" in text) == (platform == "cpu")  # prepared kernels have no scope
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

@@ -10,7 +10,6 @@ from jax import Array, lax
 from ..dtypes import wide, widen
 from ..window import POINT, Pair, Window
 from . import direct, patches, tiles, winograd
-from .patches import Finish
 from .product import product
 
 PATCH = (1, 1)  # the tile of one output, which needs no transform
@@ -49,25 +48,15 @@ def _patches_pay(x: Array, window: Window) -> bool:
     return window.size[1] * x.shape[-1] >= (16 if x.dtype == jnp.bfloat16 else 192)
 
 
-def arrange(kernel: Array, tile: Pair) -> Array:
-    """The kernel as `sums` takes it."""
-    return kernel if tile == PATCH else winograd.transform_kernel(kernel, tile)
-
-
-def apply(x: Array, kernel: Array, window: Window, tile: Pair, finish: Finish) -> Array:
-    """`finish` of the wide sums with an arranged kernel. It may get a few pixels at a time."""
+def _sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
     if window == POINT:
         y = product(x.reshape(-1, x.shape[-1]), kernel[0, 0])
-        return finish(y.reshape(*x.shape[:-1], kernel.shape[-1]))
+        return y.reshape(*x.shape[:-1], kernel.shape[-1]).astype(x.dtype)
     if tile != PATCH:
-        return tiles.convolve(x, kernel, window, tile, finish)
+        return tiles.convolve(x, winograd.transform_kernel(kernel, tile), window, tile)
     if _patches_pay(x, window):
-        return patches.convolve(x, kernel, window, finish)
-    return finish(direct.convolve(x, widen(kernel), window))
-
-
-def _sums(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
-    return apply(x, arrange(kernel, tile), window, tile, lambda y: y.astype(x.dtype))
+        return patches.convolve(x, kernel, window)
+    return direct.convolve(x, widen(kernel), window).astype(x.dtype)
 
 
 def _backward(
@@ -78,9 +67,9 @@ def _backward(
     # The transformed kernel is several times the size, so it is made again and not kept. Tied to
     # the gradient, it is not made early.
     kernel, gradient = lax.optimization_barrier((operands[1], gradient))
-    arranged, pull = jax.vjp(lambda kernel: arrange(kernel, tile), kernel)
-    for_x, for_arranged = tiles.gradients(operands[0], arranged, gradient, window, tile)
-    return for_x, pull(for_arranged)[0]
+    transformed, pull = jax.vjp(lambda kernel: winograd.transform_kernel(kernel, tile), kernel)
+    for_x, for_transformed = tiles.gradients(operands[0], transformed, gradient, window, tile)
+    return for_x, pull(for_transformed)[0]
 
 
 _windowed = jax.custom_vjp(_sums, nondiff_argnums=(2, 3))

@@ -4,7 +4,6 @@ A patch's row is one run of memory in the padded image, however few the channels
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,7 +20,6 @@ from .taps import OUTSIDE, Taps, gather_sum
 # What one turn of the loop takes on: enough to pay for packing the kernel, yet within the cache.
 FEWEST_A_TURN = 200
 BYTES_A_TURN = 2**19
-Finish = Callable[[Array], Array]
 
 
 class Patches(NamedTuple):
@@ -85,13 +83,13 @@ def _divide(number: Array, by: int) -> tuple[Array, Array]:
     return lax.div(number, np.int32(by)), lax.rem(number, np.int32(by))
 
 
-def convolve(x: Array, kernel: Array, window: Window, finish: Finish) -> Array:
-    """`finish` of the wide sums. It has no gradient of its own."""
+def convolve(x: Array, kernel: Array, window: Window) -> Array:
+    """It has no gradient of its own."""
     patches = Patches.of(x, window)
     matrix = kernel.reshape(-1, kernel.shape[-1]).astype(x.dtype)
 
     def turn(number: Array) -> Array:
-        return bits(finish(product(patches.gather(number), matrix)))
+        return bits(product(patches.gather(number), matrix).astype(x.dtype))
 
     return narrowed(patches.collect(lax.map(turn, jnp.arange(patches.turns, dtype=np.int32))))
 
@@ -112,7 +110,7 @@ def gradients(x: Array, kernel: Array, gradient: Array, window: Window) -> tuple
     for_matrix, for_patches = lax.scan(turn, jnp.zeros_like(matrix, kernel.dtype), inputs)
     if for_patches is None:
         turned = kernel[::-1, ::-1].swapaxes(2, 3)
-        for_x = convolve(gradient, turned, window.reversed(), lambda y: y.astype(x.dtype))
+        for_x = convolve(gradient, turned, window.reversed())
     else:
         taps = Taps.of(window, x.shape)
         tap, step = taps.readers()

@@ -12,7 +12,6 @@ from ..window import Pair, Window
 from . import winograd
 from .copying import bits, narrowed, widened
 from .fusion import apart
-from .patches import Finish
 from .sizes import turns_merged
 from .taps import OUTSIDE, Taps, blanked, in_each_image, take
 
@@ -64,12 +63,13 @@ def _gather(x: Array, places: Array) -> Array:
     return apart(lambda x, places: widened(blanked(take(bits(x), places), places)), x, places)
 
 
-def convolve(x: Array, kernel: Array, window: Window, tile: Pair, finish: Finish) -> Array:
-    """`finish` of the wide sums, with a kernel transformed for `tile`. It has no gradient."""
+def convolve(x: Array, kernel: Array, window: Window, tile: Pair) -> Array:
+    """With a kernel transformed for `tile`. It has no gradient."""
     tiling = Tiling.of(x, window, tile)
 
     def turn(places: Array) -> Array:
-        return bits(finish(winograd.multiply(_gather(x, places), kernel, window.size, tile)))
+        sums = winograd.multiply(_gather(x, places), kernel, window.size, tile)
+        return bits(sums.astype(x.dtype))
 
     tiles = lax.map(turn, tiling.table(tiling.inputs))
     return narrowed(tiling.pieces(tiles, tiling.outputs)[0])

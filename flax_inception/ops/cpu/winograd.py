@@ -21,13 +21,15 @@ class Transforms(NamedTuple):
 
 
 @cache
-def transforms(outputs: int, taps: int) -> Transforms:
-    """The three matrices of F(outputs, taps)."""
+def transforms(outputs: int, taps: int, ratios: tuple[Pair, ...] | None = None) -> Transforms:
+    """The three matrices of F(outputs, taps), at the usual points or at these."""
     points = outputs + taps - 1
     # Each point is a ratio u / v, so that infinity is no special case. Tangents of even angles,
     # drawn a little towards 1, round far less than the customary 0, ±1, ±2, ...
     angles = np.arange(points)[:, None] * np.pi / points
     u, v = (np.sign(f) * abs(f.round(12)) ** 0.85 for f in (np.sin(angles), np.cos(angles)))
+    if ratios:
+        u, v = np.array(ratios, float).T[..., None]
 
     def evaluation(terms: int) -> np.ndarray:
         return u ** np.arange(terms) * v ** np.arange(terms)[::-1]

@@ -1,0 +1,1 @@
+"""`accelerate`: from a jaxpr to a graph of layers, through passes, to XLA or generated kernels."""

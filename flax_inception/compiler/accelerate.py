@@ -1,0 +1,131 @@
+"""`accelerate`, as a primitive that holds its function's jaxpr.
+
+Transformations see through it to that jaxpr. Only when a program is lowered, and its platform and
+sharding are settled, does the compiler run.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from ..errors import UserError
+from ..ops import plain
+from ..ops.forms import is_plain
+from .lowering import backend, lower
+from .quantise import Ranges
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+accelerated = Primitive("accelerated")
+accelerated.multiple_results = True
+
+
+def accelerate(function: Callable[P, T]) -> Callable[P, T]:
+    """A function with the same results and gradients, whose convolutional layers run faster.
+
+    It takes any function that `jax.jit` does. Arguments that are not arrays are static. Weights
+    that are arguments of the surrounding `jit` are packed at each call, and other weights once.
+
+        fast = jax.jit(fi.accelerate(net.apply))
+        logits = fast(variables, images)
+    """
+    return accelerate_with(function, None)
+
+
+def accelerate_with(function: Callable[P, T], ranges: Ranges | None) -> Callable[P, T]:
+    """In int8, if there are `ranges`."""
+
+    def traced(structure: Any, leaves: Sequence[Any]) -> T:
+        """The tracers among `leaves` are the jaxpr's arguments, and the rest its constants."""
+        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
+
+        def of_tracers(*tracers: Any) -> T:
+            filled = dict(enumerate(leaves)) | dict(zip(places, tracers, strict=True))
+            args, kwargs = jax.tree.unflatten(structure, filled.values())
+            return function(*args, **kwargs)
+
+        tracers = [leaves[i] for i in places]
+        with plain():
+            jaxpr, shapes = jax.make_jaxpr(of_tracers, return_shape=True)(*tracers)
+        return jax.tree.unflatten(jax.tree.structure(shapes), _bind(jaxpr, tracers, ranges))
+
+    @partial(jax.jit, static_argnums=(0, 1))
+    def compiled(structure: Any, static: tuple[Any, ...], arrays: list[Any]) -> T:
+        leaves = [s[1] if a is None else a for s, a in zip(static, arrays, strict=True)]
+        return traced(structure, leaves)
+
+    @wraps(function)
+    def fast(*args: P.args, **kwargs: P.kwargs) -> T:
+        if is_plain() and not ranges:
+            return function(*args, **kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return traced(structure, leaves)
+        arrays = [x if isinstance(x, jax.Array | np.ndarray | np.generic) else None for x in leaves]
+        static = [(type(x), x) if a is None else None for x, a in zip(leaves, arrays, strict=True)]
+        return compiled(structure, tuple(static), arrays)
+
+    return fast
+
+
+def _bind(jaxpr: ClosedJaxpr, arguments: list[Any], ranges: Ranges | None) -> list[Any]:
+    """Tracers that the function closed over become arguments too."""
+    if jaxpr.effects:
+        return jaxpr_as_fun(jaxpr)(*arguments)
+    captured = [const for const in jaxpr.consts if isinstance(const, jax.core.Tracer)]
+
+    def opened(captured: list[Any], arguments: list[Any]) -> list[Any]:
+        rest = iter(captured)
+        consts = [next(rest) if isinstance(c, jax.core.Tracer) else c for c in jaxpr.consts]
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *arguments)
+
+    closed = jax.make_jaxpr(opened)(captured, arguments) if captured else jaxpr
+    return accelerated.bind(*captured, *arguments, jaxpr=closed, ranges=ranges)
+
+
+def _through_xla(jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Callable[..., list[Any]]:
+    if ranges:
+        return lambda *arguments: lower(jaxpr, arguments, None, ranges)
+    return jaxpr_as_fun(jaxpr)
+
+
+def _jvp(primals: Any, tangents: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
+    if ranges:
+        raise UserError("int8 has no gradient. Compile in float32 or bfloat16.")
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def of_moving(*values: Any) -> list[Any]:
+        arguments = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
+        return jaxpr_as_fun(jaxpr)(*arguments.values())
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _batched(arguments: Any, axes: Any, **function: Any) -> Any:
+    results = jax.vmap(_through_xla(**function), tuple(axes))(*arguments)
+    return results, [0] * len(results)
+
+
+def _lowering(context: Any, *operands: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
+    """XLA gets the function as it was, unless kernels can run it whole on each device."""
+    module, function = context.module_context, _through_xla(jaxpr, ranges)
+    mesh = getattr(module.axis_context, "mesh", None)
+    devices = mesh.size if mesh else getattr(module.axis_context, "num_devices", 1)
+    whole = devices == 1 or (mesh and set(mesh.axis_names) <= set(module.axis_context.manual_axes))
+    (platform, *others), exported = module.platforms, module.lowering_parameters.for_export
+    if whole and not (others or exported) and backend(platform):
+        function = lambda *arguments: lower(jaxpr, arguments, platform, ranges, devices)  # noqa: E731
+    return mlir.lower_fun(function, multiple_results=True)(context, *operands)
+
+
+accelerated.def_impl(lambda *arguments, **function: _through_xla(**function)(*arguments))
+accelerated.def_abstract_eval(lambda *_, jaxpr, ranges: jaxpr.out_avals)
+ad.primitive_jvps[accelerated] = _jvp
+batching.primitive_batchers[accelerated] = _batched
+mlir.register_lowering(accelerated, _lowering)

@@ -1,0 +1,1 @@
+"""The kernels. Each does one task of one step."""

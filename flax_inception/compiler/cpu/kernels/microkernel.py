@@ -1,0 +1,82 @@
+"""The one matrix product: `ROWS` pixels by a panel of weights, with all sums in registers."""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from ..builder import (
+    F32,
+    I32,
+    VOID,
+    Value,
+    Variable,
+    Vector,
+    call,
+    constant,
+    function,
+    loop,
+    minimum,
+    switch,
+)
+from ..program import TABLE_ROW, Type, round_up
+from ..target import ROWS, Target
+from ..vectors import dot, prefetch
+
+LINE = 64  # the bytes in a line of the cache
+FEWER_ROWS = 2  # the last call for a block takes a multiple of this
+
+
+class Panel(NamedTuple):
+    """Weights for so many `vectors` of output channels: `stride` bytes for each four of input."""
+
+    address: Value
+    vectors: Value
+    stride: Value
+
+
+def multiply(
+    table: Value,
+    taps: Value | int,
+    depth: Value,
+    panel: Panel,
+    first: Value,
+    pixels: Value,
+    out: Value,
+) -> None:
+    """Write [ROWS, panel] vectors of sums to `out`, over `depth` bytes at each tap in `table`.
+
+    These rows start at the `first` of a block's `pixels`. While the block uses one panel, each call
+    fetches its share of the next.
+    """
+    steps = (depth >> 2) * taps
+    pace = minimum(panel.stride * ROWS // round_up(pixels, ROWS), 2 * LINE)
+    ahead = panel.address + steps * (panel.stride + first // ROWS * pace)
+    rows = minimum(round_up(pixels - first, FEWER_ROWS), ROWS)
+    call("multiply", VOID, table, taps, depth, *panel, rows, ahead, pace, out)
+
+
+def define_multiply(module: ir.Module, target: Target, factors: Type) -> None:
+    """Every type takes four bytes of each pixel at a time: one float32, or two or four others."""
+    size, words = target.vector_bytes, Vector(I32, target.lanes)
+    zero = constant(0, words if factors in (Type.UINT8, Type.INT16) else Vector(F32, target.lanes))
+    with function(module, "multiply", 10) as arguments:
+        table, taps, depth, address, vectors, stride, row_count, ahead, pace, out = arguments
+        for rows in switch(row_count, range(ROWS, 0, -FEWER_ROWS)):
+            for columns in switch(vectors, range(target.panel, 0, -1)):
+                sums = [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
+                weights, later = Variable(address), Variable(ahead)
+                for tap in loop(taps):
+                    pixels = [(table + tap * TABLE_ROW + 8 * i).load() for i in range(rows)]
+                    for k in loop(depth, 0, 4):
+                        b = [(weights.get() + j * size).load(words) for j in range(columns)]
+                        for pixel, row in zip(pixels, sums, strict=True):
+                            a = (pixel + k).load(I32).splat(target.lanes)
+                            for j, total in enumerate(row):
+                                total.set(dot(target, factors, total.get(), a, b[j]))
+                        prefetch(later.get())
+                        prefetch(later.get() + LINE)
+                        weights.set(weights.get() + stride)
+                        later.set(later.get() + pace)
+                for i in range(ROWS):  # the rows past the last pixel repeat it
+                    for j, total in enumerate(sums[min(i, rows - 1)]):
+                        (out + (i * target.panel + j) * size).store(total.get())
