@@ -62,7 +62,7 @@ def ours(folder, batch, work, precision, mode):
     import flax_inception as fi
 
     tuned = mode != "plain"
-    if tuned:
+    if tuned and work == "train":
         fi.setup()
     model = fi.load(folder / "model.safetensors")
     if work == "train":
@@ -184,7 +184,7 @@ def openvino(folder, batch, work, precision, mode):
         sys.exit("OpenVINO would report usage. First run: pip uninstall openvino-telemetry")
     import openvino
 
-    # In streams, each core takes a share of the batch, as each of our devices does.
+    # In streams, each core takes a share of the batch, as each of our threads does.
     images = batch["images"].transpose(0, 3, 1, 2).copy()
     shares = np.split(images, math.gcd(len(images), MACHINE["cores"]) if mode == "streams" else 1)
     core = openvino.Core()

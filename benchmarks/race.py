@@ -54,6 +54,7 @@ class Worker:
 
     def __init__(self, request, cache, python=sys.executable):
         caches = {"JAX_COMPILATION_CACHE_DIR": cache / "jax", "TORCHINDUCTOR_CACHE_DIR": cache}
+        caches["XDG_CACHE_HOME"] = cache  # our kernels
         cache.mkdir(parents=True, exist_ok=True)
         self.log, start = cache / "log.txt", time.perf_counter()
         with self.log.open("w") as log:

@@ -32,17 +32,19 @@ def contenders(name, on_cpu, eager_only):
     if not on_cpu:  # few, since they all stay in the device's memory
         peers = [Contender("PyTorch", work, BF16, mode) for mode in ("channels-last", "compile")]
         return [Contender("ours", work, BF16), *peers]
-    precisions = [F32] if name == "one-image" or eager_only else [F32, BF16]
+    precisions = [F32] if eager_only else [F32, BF16]
     field = [Contender("ours", work, p) for p in precisions]
     field += [Contender("PyTorch", work, p, "channels-last") for p in precisions]
     if eager_only:
         return field
     field += [Contender("PyTorch", work, F32, "eager"), Contender("ours", work, F32, "plain")]
     field += [Contender("PyTorch", work, p, "compile") for p in precisions]
-    if name == "infer":
+    if work == "infer":
         field += [Contender("ours", work, INT8), Contender("ONNX Runtime", work, F32)]
         field += [
-            Contender("OpenVINO", work, p, m) for p in (F32, BF16, INT8) for m in ("", "streams")
+            Contender("OpenVINO", work, p, mode)
+            for p in (F32, BF16, INT8)
+            for mode in ["", "streams"][: 2 if name == "infer" else 1]
         ]
     return field
 
@@ -68,12 +70,10 @@ def targets(name, results, on_cpu):
             ("train, fastest precision", ours(F32, BF16), peer(F32, BF16), 1.0),
         ],
         "infer": [
-            ("inference, float32", ours(F32), peer(F32), 1.25),
-            ("inference, float32, over torch.compile", ours(F32), peer(F32, mode="compile"), 1.2),
-            ("inference, bfloat16", ours(BF16), peer(BF16, mode="compile"), 1.0),
-            ("inference, int8", ours(INT8), peer(F32, BF16), 1.25),
+            (f"inference, {p}", ours(p), peer(p), target)
+            for p, target in {F32: 1.75, BF16: 2.0, INT8: 1.4}.items()
         ],
-        "one-image": [("one image, float32", ours(F32), peer(F32), 1.0)],
+        "one-image": [(f"one image, {p}", ours(p), peer(p), 1.2) for p in (F32, BF16, INT8)],
     }[name]
     if not on_cpu:
         rows = [(f"{name}, bfloat16", ours(BF16), peer(BF16, mode="compile"), 1.3)]
