@@ -54,6 +54,8 @@ def avals(equation: JaxprEqn) -> list[Any]:
 def evaluate(equation: JaxprEqn, values: Sequence[Any]) -> list[Any]:
     """A known bfloat16 result keeps float32's digits, as XLA's own fusions may."""
     floats = all(aval.dtype in (FLOAT32, BFLOAT16) for aval in avals(equation))
+    if equation.params.get("new_dtype") in (FLOAT32, BFLOAT16) and isinstance(values[0], int):
+        values, floats = [np.float32(values[0])], True  # a ReLU's 0
     rule = RULES.get(equation.primitive.name) if floats and is_known(*values) else None
     if rule and _is_small(avals(equation)[-1].shape, values):
         with np.errstate(all="ignore"):

@@ -25,7 +25,7 @@ Images = np.ndarray | Array
 
 # The most of a call, for each core of a CPU and for each other device.
 CORE_PIXELS, DEVICE_PIXELS, MAX_IMAGES = 16 * 224 * 224, 256 * 299 * 299, 256
-EXACT_SIZES = 16  # a CPU has a program for each batch up to this size, and for its multiples
+EXACT_SIZES = 8  # a CPU has a program for each batch up to this size, and for powers of two
 MAX_PROGRAMS = 32
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec("batch")
 
@@ -121,8 +121,8 @@ class Compiled:
         if self._on_cpu:
             most = cores() * min(_power_of_two(CORE_PIXELS / pixels), MAX_IMAGES)
             while count:
-                size = min(count, most)
-                size -= size % EXACT_SIZES if size > EXACT_SIZES else 0
+                size = count if count <= EXACT_SIZES else 2 ** int(math.log2(count))
+                size = most if count >= most else size
                 count -= size
                 yield 1, size
         else:

@@ -38,7 +38,7 @@ OFFSETS = {
     "CallFrame.rets.size": 96,
     "CallFrame.rets.rets": 112,
     "Buffer.data": 24,
-    "Extension_Base.type": 8,
+    "Metadata_Extension.extension_base.type": 8,
     "Metadata_Extension.metadata": 24,
     "Metadata.api_version.major_version": 24,
     "Metadata.api_version.minor_version": 28,
@@ -124,7 +124,9 @@ def _answer_query(frame: Value) -> None:
     extension = _field(frame, "CallFrame.extension_start").load()
     with (
         when(extension.differs(0)),
-        when(_field(extension, "Extension_Base.type").load(I32).equals(METADATA)),
+        when(
+            _field(extension, "Metadata_Extension.extension_base.type").load(I32).equals(METADATA)
+        ),
     ):
         metadata = _field(extension, "Metadata_Extension.metadata").load()
         for part, number in zip(("major", "minor"), VERSION, strict=True):
