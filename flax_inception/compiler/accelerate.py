@@ -4,7 +4,8 @@ Transformations see through it to that jaxpr. Only when a program is lowered, an
 sharding are settled, does the compiler run.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,6 +25,10 @@ T = TypeVar("T")
 
 accelerated = Primitive("accelerated")
 accelerated.multiple_results = True
+
+
+class _StatefulError(Exception):
+    """The function changes a module that it is given, which a jaxpr cannot do."""
 
 
 def accelerate(function: Callable[P, T]) -> Callable[P, T]:
@@ -48,7 +53,10 @@ def accelerate_with(function: Callable[P, T], ranges: Ranges | None) -> Callable
         def of_tracers(*tracers: Any) -> T:
             filled = dict(enumerate(leaves)) | dict(zip(places, tracers, strict=True))
             args, kwargs = jax.tree.unflatten(structure, filled.values())
-            return function(*args, **kwargs)
+            results = function(*args, **kwargs)
+            if _changed_an_object((args, kwargs), filled.values()):
+                raise _StatefulError
+            return results
 
         tracers = [leaves[i] for i in places]
         with plain():
@@ -60,10 +68,7 @@ def accelerate_with(function: Callable[P, T], ranges: Ranges | None) -> Callable
         leaves = [s[1] if a is None else a for s, a in zip(static, arrays, strict=True)]
         return traced(structure, leaves)
 
-    @wraps(function)
-    def fast(*args: P.args, **kwargs: P.kwargs) -> T:
-        if is_plain() and not ranges:
-            return function(*args, **kwargs)
+    def through_compiler(args: Any, kwargs: Any) -> T:
         leaves, structure = jax.tree.flatten((args, kwargs))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return traced(structure, leaves)
@@ -71,7 +76,23 @@ def accelerate_with(function: Callable[P, T], ranges: Ranges | None) -> Callable
         static = [(type(x), x) if a is None else None for x, a in zip(leaves, arrays, strict=True)]
         return compiled(structure, tuple(static), arrays)
 
+    @wraps(function)
+    def fast(*args: P.args, **kwargs: P.kwargs) -> T:
+        if ranges or not is_plain():
+            with suppress(_StatefulError):
+                return through_compiler(args, kwargs)
+        return function(*args, **kwargs)
+
     return fast
+
+
+def _changed_an_object(arguments: Any, leaves: Iterable[Any]) -> bool:
+    """As NNX does to train. A plain dictionary is the function's own copy, as under `jax.jit`."""
+    before = set(map(id, leaves))
+    return any(
+        id(leaf) not in before and any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
+        for path, leaf in jax.tree.leaves_with_path(arguments)
+    )
 
 
 def _bind(jaxpr: ClosedJaxpr, arguments: list[Any], ranges: Ranges | None) -> list[Any]:
@@ -99,17 +120,36 @@ def _jvp(primals: Any, tangents: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None)
     if ranges:
         raise UserError("int8 has no gradient. Compile in float32 or bfloat16.")
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-
-    def of_moving(*values: Any) -> list[Any]:
-        arguments = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
-        return jaxpr_as_fun(jaxpr)(*arguments.values())
-
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    function = _function_of(moving, jaxpr, primals)
+    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _batched(arguments: Any, axes: Any, **function: Any) -> Any:
-    results = jax.vmap(_through_xla(**function), tuple(axes))(*arguments)
-    return results, [0] * len(results)
+def _transposed(cotangents: Any, *arguments: Any, jaxpr: ClosedJaxpr, ranges: Any) -> Any:
+    linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
+    function = _function_of(linear, jaxpr, arguments)
+    transpose = jax.linear_transpose(function, *(arguments[i].aval for i in linear))
+    found = dict(zip(linear, transpose(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    return [found.get(i) for i in range(len(arguments))]
+
+
+def _function_of(places: list[int], jaxpr: ClosedJaxpr, arguments: Any) -> Callable[..., Any]:
+    """Of the arguments at these places alone."""
+
+    def function(*values: Any) -> list[Any]:
+        filled = dict(enumerate(arguments)) | dict(zip(places, values, strict=True))
+        return jaxpr_as_fun(jaxpr)(*filled.values())
+
+    return function
+
+
+def _batched(arguments: Any, axes: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
+    body = jaxpr.jaxpr
+    mapped = {id(v) for v, axis in zip(body.invars, axes, strict=True) if axis is not None}
+    for equation in body.eqns:
+        if mapped.intersection(map(id, equation.invars)):
+            mapped.update(map(id, equation.outvars))
+    out_axes = [0 if id(v) in mapped else None for v in body.outvars]
+    return jax.vmap(_through_xla(jaxpr, ranges), tuple(axes), out_axes)(*arguments), out_axes
 
 
 def _lowering(context: Any, *operands: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
@@ -127,5 +167,6 @@ def _lowering(context: Any, *operands: Any, jaxpr: ClosedJaxpr, ranges: Ranges |
 accelerated.def_impl(lambda *arguments, **function: _through_xla(**function)(*arguments))
 accelerated.def_abstract_eval(lambda *_, jaxpr, ranges: jaxpr.out_avals)
 ad.primitive_jvps[accelerated] = _jvp
+ad.primitive_transposes[accelerated] = _transposed
 batching.primitive_batchers[accelerated] = _batched
 mlir.register_lowering(accelerated, _lowering)

@@ -43,6 +43,7 @@ class Layer:
     bias: Weights | None = None
     residual: Tensor | None = None
     relu: bool = False
+    relu_number: int = 0  # in the function's own order, which no pass changes
     sources: frozenset[int] = frozenset()  # the ids of the arrays that `gain` was computed from
 
     @property
@@ -68,6 +69,7 @@ class Conv(Layer):
     dtype: np.dtype  # of the factors; `x` is converted if it has another
     grid: Grid | None = None  # if that is uint8
     precision: Any = None
+    number: int = 0  # as for a ReLU
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from . import xla
@@ -16,6 +17,7 @@ from .quantise import Ranges, quantise
 from .reader import read
 
 
+@np.errstate(all="ignore")  # XLA overflows without a word, so its constants may too
 def lower(
     jaxpr: ClosedJaxpr,
     arguments: Sequence[Any],

@@ -34,9 +34,14 @@ def move_pools(graph: Graph) -> Graph:
     users, nodes = graph.users(), list[Node]()
     pools = {node.out: node for node in graph.nodes if _is_average(node) and isinstance(node, Pool)}
     for node in graph.nodes:
-        narrows = isinstance(node, Conv) and node.out.shape[3] < node.x.shape[3]
-        if narrows and node.window == POINT and node.x in pools and len(users[node.x]) == 1:  # type: ignore[union-attr]
-            nodes += _swapped(pools[node.x], node)  # type: ignore[union-attr, arg-type]
+        if (
+            isinstance(node, Conv)
+            and node.window == POINT
+            and node.out.shape[3] < node.x.shape[3]
+            and node.x in pools
+            and len(users[node.x]) == 1
+        ):
+            nodes += _swapped(pools[node.x], node)
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes).pruned()
@@ -44,14 +49,15 @@ def move_pools(graph: Graph) -> Graph:
 
 def _either_way(layer: Layer) -> list[Layer]:
     """A sum can be folded into either of its terms."""
-    return (
-        [layer, replace(layer, x=layer.residual, residual=layer.x)] if layer.residual else [layer]
-    )
+    if not layer.residual:
+        return [layer]
+    return [layer, replace(layer, x=layer.residual, residual=layer.x)]
 
 
 def _compose(first: Layer, then: Layer) -> Layer | None:
     if then.gain is None and then.bias is None and not then.residual:
-        return replace(first, out=then.out, relu=first.relu or then.relu)
+        last = first if first.relu else then
+        return replace(first, out=then.out, relu=last.relu, relu_number=last.relu_number)
     if first.relu or first.residual:
         return None
     bias = None if first.bias is None else _times(first.bias, then.gain)
@@ -62,6 +68,7 @@ def _compose(first: Layer, then: Layer) -> Layer | None:
         bias=then.bias if bias is None else bias if then.bias is None else bias + then.bias,
         residual=then.residual,
         relu=then.relu,
+        relu_number=then.relu_number,
         sources=first.sources | then.sources,
     )
 
@@ -79,19 +86,8 @@ def _is_average(node: Node) -> bool:
 
 def _swapped(pool: Pool, conv: Conv) -> list[Node]:
     sums = Tensor(conv.out.shape, conv.dtype)
-    rest: dict[str, Any] = {
-        name: getattr(conv, name) for name in ("bias", "residual", "relu", "sources")
-    }
-    return [
-        replace(
-            conv,
-            x=pool.x,
-            out=sums,
-            gain=None,
-            bias=None,
-            residual=None,
-            relu=False,
-            sources=frozenset(),
-        ),
-        replace(pool, x=sums, out=conv.out, gain=_times(pool.gain, conv.gain), **rest),
-    ]
+    moved = "gain", "bias", "residual", "relu", "relu_number", "sources"
+    rest: dict[str, Any] = {name: getattr(conv, name) for name in moved}
+    bare: dict[str, Any] = {name: getattr(Layer, name) for name in moved}
+    rest["gain"] = _times(pool.gain, conv.gain)
+    return [replace(conv, x=pool.x, out=sums, **bare), replace(pool, x=sums, out=conv.out, **rest)]

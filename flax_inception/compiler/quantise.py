@@ -29,11 +29,11 @@ class Ranges(dict[Name, Range]):
 
 
 def named_tensors(graph: Graph) -> dict[Name, Tensor]:
-    """The tensors that need a range, by names that hold for any size of image or batch."""
+    """The tensors that need a range, by names that hold for any size and precision."""
     convs = [node for node in graph.nodes if isinstance(node, Conv)]
     relus = [node for node in graph.nodes if isinstance(node, Layer) and node.relu]
-    inputs = {("input", number): conv.x for number, conv in enumerate(convs)}
-    return inputs | {("relu", number): layer.out for number, layer in enumerate(relus)}
+    inputs = {("input", conv.number): conv.x for conv in convs}
+    return inputs | {("relu", layer.relu_number): layer.out for layer in relus}
 
 
 def quantise(graph: Graph, ranges: Ranges) -> Graph:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Rules:
         self.nodes: list[Node] = []
         self.given: dict[Tensor, Any] = {}
         self._producers: dict[Tensor, Node] = {}
+        self._convs, self._relus = count(), count()
         # By a value's id: it and the ids of the arrays behind it; and what it was converted from.
         self._sources: dict[int, tuple[Any, frozenset[int]]] = {}
         self._converted: dict[int, Any] = {}
@@ -31,13 +33,15 @@ class Rules:
         """Note where values come from: that is how int8 finds a gain's batch norm."""
         sources = frozenset().union(*map(self._sources_of, operands))
         self._sources |= {id(result): (result, sources) for result in results}
-        if converts and operands[0].dtype == FLOAT32:
+        if converts and getattr(operands[0], "dtype", bool) == FLOAT32:
             self._converted[id(results[0])] = operands[0]
 
     def _sources_of(self, value: Any) -> frozenset[int]:
         return self._sources.get(id(value), (value, frozenset([id(value)])))[1]
 
     def _add_node(self, node: Layer | Concat) -> Tensor:
+        if isinstance(node, Conv):
+            node = replace(node, number=next(self._convs))
         self.nodes.append(node)
         self._producers[node.out] = node
         return node.out
@@ -162,15 +166,15 @@ class Rules:
     def rule_div(self, avals: Avals, x: Any, other: Any, **_: Any) -> Tensor | None:
         if isinstance(other, Tensor):
             return None
-        with np.errstate(all="ignore"):
-            inverse = 1 / other.astype(FLOAT32)
+        inverse = 1 / other.astype(FLOAT32)
         self.derive([inverse], [other])
         return self.rule_mul(avals, x, inverse)
 
     def rule_max(self, avals: Avals, a: Any, b: Any, **_: Any) -> Tensor | None:
         place, x, other = (0, a, b) if isinstance(a, Tensor) else (1, b, a)
-        is_zero = is_known(other) and not np.any(other)
-        return self._layer(avals, place, x, relu=True) if is_zero else None
+        if not is_known(other) or np.any(other):
+            return None
+        return self._layer(avals, place, x, relu=True, relu_number=next(self._relus))
 
     def rule_convert_element_type(
         self, avals: Avals, x: Tensor, new_dtype: Any, **_: Any

@@ -95,9 +95,10 @@ class Compiled:
             if self._ranges:  # integers have no NaN
                 result += 0 * jnp.expand_dims(images.sum((1, 2, 3)), range(1, result.ndim))
             return result
-        if self._on_cpu:  # it reads the caller's memory, which is quicker than copying it
-            return self.dispatch(images).block_until_ready()
-        return self.dispatch(images if isinstance(images, Array) else images.copy())
+        with jax.core.eval_context():  # a constant batch gets its answer now, even inside a `jit`
+            if self._on_cpu:  # it reads the caller's memory, which is quicker than copying it
+                return self.dispatch(images).block_until_ready()
+            return self.dispatch(images if isinstance(images, Array) else images.copy())
 
     def dispatch(self, images: Images) -> Array:
         """For a batch that nobody will write to: the devices may read it after this returns."""

@@ -107,6 +107,40 @@ def test_an_nnx_network():
     close(lowered.compile()(state, IMAGES), model(IMAGES))
 
 
+def test_an_nnx_network_that_trains_keeps_its_updates():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def means(wrap):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Conv(3, 20, (3, 3), rngs=rngs), nnx.BatchNorm(20, rngs=rngs))
+        wrap(lambda model, x: model(x))(model, IMAGES)
+        return model.layers[1].mean[...]
+
+    close(means(fi.accelerate), means(nnx.jit))
+    close(means(lambda f: nnx.jit(fi.accelerate(f))), means(nnx.jit))
+
+
+def test_bfloat16_keeps_its_digits_when_channels_differ_in_size():
+    rng = np.random.default_rng(0)
+    sizes = np.exp(2 * rng.normal(size=64))
+    x = jnp.asarray(rng.normal(size=(1, 28, 28, 64)) * sizes, jnp.bfloat16)
+    kernel = jnp.asarray(rng.normal(size=(3, 3, 64, 64)) / sizes[:, None], jnp.bfloat16)
+    exact = convolve(x.astype(np.float32), kernel.astype(np.float32))
+    ours = fi.accelerate(lambda x: convolve(x, kernel))(x)
+    assert np.linalg.norm(ours - exact) < 2**-8 * np.linalg.norm(exact)
+
+
+def test_a_transpose_and_a_result_that_is_not_mapped():
+    def both(wrap):
+        linear = wrap(lambda x, kernel: convolve(x, kernel))
+        kernel = jnp.asarray(SQUARE[:, :, :3])
+        back = jax.linear_transpose(lambda x: linear(x, kernel), IMAGES)(linear(IMAGES, kernel))
+        pair = wrap(lambda x, kernel: (convolve(x, kernel), 2 * kernel))
+        return back, jax.vmap(pair, (0, None), (0, None))(IMAGES[:, None], kernel)
+
+    close(both(fi.accelerate), both(jax.jit))
+
+
 @pytest.mark.parametrize(
     "transform",
     [
@@ -201,6 +235,7 @@ UNUSUAL = {
     "squeeze and excite": lambda y: (
         y * nn.sigmoid(y.mean((1, 2), keepdims=True)) + y.mean((1, 2), keepdims=True)
     ),
+    "a Python bool": lambda y: jnp.where(y > 0, True, 0.0),
     "gain after ReLU": lambda y: convolve(nn.relu(y) * VECTOR - 1, SQUARE),
     "subtracted from": lambda y: (
         VECTOR - y,

@@ -84,6 +84,36 @@ def test_each_precision_is_near_the_plain_network(network, backend, precision, l
     assert least <= abs(logits - expected[:8]).max() / abs(expected).max() <= most
 
 
+class MixedPrecision(nn.Module):
+    """Each branch goes back to bfloat16 only where it is read, which is in the other order."""
+
+    @nn.compact
+    def __call__(self, images, train=False):
+        def unit(x, features):
+            x = nn.Conv(features, (3, 3), dtype=images.dtype)(x)
+            return nn.relu(nn.BatchNorm(use_running_average=True)(x))
+
+        x = unit(images, 16)
+        a, b = unit(x, 16), unit(x, 32)
+        return nn.Dense(3)((unit(b, 16) + unit(a, 16)).mean((1, 2)))
+
+
+def test_int8_gives_each_range_to_its_own_layer(network):
+    module, images = MixedPrecision(), network[2]
+    variables = random_variables(module, SHAPE)
+    expected = module.apply(variables, images)
+    for calibration in images, None:
+        logits = compile_network(module, variables, "int8", calibration)(images)
+        assert abs(logits - expected).max() < 0.03 * abs(expected).max()
+
+
+def test_a_constant_batch_inside_a_jit(network):
+    module, variables, images, expected = network
+    run = compile_network(module, variables)
+    for logits in jax.jit(lambda: run(images[:2]))(), run(images[:2]):
+        np.testing.assert_allclose(logits, expected[:2], atol=1e-5 * abs(expected).max())
+
+
 def test_any_batch_takes_few_programs(network, monkeypatch):
     module, variables, images, expected = network
     monkeypatch.setattr(compiling, "EXACT_SIZES", 4)

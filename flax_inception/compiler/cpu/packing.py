@@ -7,7 +7,7 @@ import numpy as np
 from ..graph import Grid, Weights, namespace
 from ..quantise import round_columns, round_kernel
 from ..sharing import Packed, shared
-from .kernels.winograd import KERNEL_NORM, is_exact, matrices
+from .kernels.winograd import KERNEL_NORM, is_exact, is_scaled, matrices
 from .program import Kernel, Type, ceil_div
 from .target import Target
 
@@ -33,10 +33,18 @@ def pack_direct(
 
 @shared
 def pack_winograd(weights: Weights, kernel: Kernel, grid: Grid | None, target: Target) -> Packed:
-    """An int16 weight's unit is its column's `scale`, times its own among the `point_scales`."""
+    """An int16 weight's unit is its column's `scale`, times its own among the `point_scales`.
+
+    Where the input is scaled too, its channels share int16's digits. So each one's size moves from
+    the weights to the input, which is multiplied by the gains that follow the `point_scales`.
+    """
     xp, (rows, columns) = namespace(weights), matrices(kernel)
     weights = weights.astype(np.float32)
     weights = weights * grid.scale[:, None] if grid else weights
+    if is_scaled(kernel):
+        gains = abs(weights).mean((0, 1, 3))
+        gains = xp.maximum(gains / xp.maximum(gains.max(), 1e-30), 1e-12)
+        weights = weights / gains[:, None]
     panels = _panels(weights.reshape(-1, *weights.shape[2:]), target)
     both = np.kron(rows.kernel, columns.kernel).astype(np.float32)
     points = both @ panels.reshape(*panels.shape[:2], -1)
@@ -55,8 +63,8 @@ def pack_winograd(weights: Weights, kernel: Kernel, grid: Grid | None, target: T
         least = xp.maximum(norms / KERNEL_NORM, abs(points).max(2) / 32767)
         scale = xp.maximum((least / at_points[:, None]).max(1), 1e-30)
         values = xp.rint(points / (scale[:, None] * at_points[:, None])[:, :, None])
-    with np.errstate(invalid="ignore"):  # a NaN lives on in its scale
-        values = _interleaved(_padded(values.astype(np.int16), 2, 2))
+        at_points = xp.concatenate([at_points, gains])
+    values = _interleaved(_padded(values.astype(np.int16), 2, 2))  # a NaN lives on in its scale
     return Packed(values, scale.reshape(-1) if scale.ndim else scale, point_scales=at_points)
 
 

@@ -45,6 +45,10 @@ def is_exact(kernel: Kernel) -> bool:
     return kernel.input == Type.UINT8 and set(points) <= {1, 4, 6}
 
 
+def is_scaled(kernel: Kernel) -> bool:
+    return kernel.input != Type.FLOAT32 and not is_exact(kernel)
+
+
 def matrices(kernel: Kernel) -> tuple[Transforms, Transforms]:
     whole = is_exact(kernel)
     sides = zip(kernel.tile, kernel.window, strict=True)
@@ -84,7 +88,7 @@ def winograd(task: Task, kernel: Kernel) -> None:
     for tile in loop(task.count):
         pixels = table.inputs(tile)
         out = inputs + tile * layout.tile
-        if kernel.input != Type.FLOAT32 and not is_exact(kernel):
+        if is_scaled(kernel):
             _transform_input(task, kernel, pixels, wide, size, points * size)
             _normalise(task, points, wide, out, norms + tile * layout.norms_of_a_tile, layout)
         else:
@@ -139,6 +143,10 @@ def _transform_input(task: Task, kernel: Kernel, pixels: Value, out: Value, *str
             values = [
                 used.load(t, I8).to(I16) if exact else used.read(t, kernel.input) for t in taps
             ]
+            if is_scaled(kernel):
+                gains = task.address(task.step.scales) + 4 * (point_count(kernel) + channel)
+                gain = used.read(gains, Type.FLOAT32)
+                values = [value * gain for value in values]
             values = both_ways([each.image for each in matrices(kernel)], values)
             addresses = strided(out + channel // lanes * strides[1], strides[0], len(values))
             for address, value in zip(addresses, values, strict=True):
