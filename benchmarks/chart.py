@@ -34,7 +34,7 @@ def draw(rows):
         panel.set_xscale("log", base=2)
         panel.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
         panel.set_yticks(range(len(works)), works)
-        panel.set(title=network, xlim=(0.3, 10), ylim=(len(works) - 0.5, -0.5))
+        panel.set(title=network, xlim=(0.45, 12), ylim=(len(works) - 0.5, -0.5))
     panels[-1].legend(loc="upper right")
     figure.supxlabel("times better than the peer; dots mark the target", fontsize=10)
     return figure

@@ -41,13 +41,16 @@ def call(*words):
 
 
 def photos(folder, count, size):
-    """Class folders of one JPEG, which is smooth enough to compress as a photo does."""
+    """Class folders of one JPEG, which is smooth enough to compress as a photo does.
+
+    A number after its end keeps each file from being a copy of another.
+    """
     noise = np.random.default_rng(0).integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
     Image.fromarray(noise).resize(size).save(jpeg := io.BytesIO(), "JPEG", quality=90)
     for number in range(count):
         path = folder / str(number % CLASSES) / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(jpeg.getvalue())
+        path.write_bytes(jpeg.getvalue() + b"%d" % number)
     return folder
 
 

@@ -36,8 +36,7 @@ class Guarded:
 def contents(region, inputs, slot, threads):
     """What each buffer of the call holds at its start: scratch, operands, and then results."""
     table = build_table(region, slot, threads)
-    weights = [op.weights for op in region.operations if op.weights is not None]
-    operands = [table, region.all_constants(), *map(np.asarray, weights), *inputs]
+    operands = [table, region.all_constants(), *map(np.asarray, region.weights), *inputs]
     header = Header(*table[: len(Header._fields)].tolist())
     sizes = [np.prod(tensor.shape) * tensor.dtype.itemsize for tensor in region.outputs]
     scratch = memory_bytes(header, TABLE + len(operands) + len(sizes))
