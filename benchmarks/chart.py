@@ -28,7 +28,7 @@ def draw(rows):
             places, ratios, targets = np.transpose(own)
             middles = places - 0.4 + (number + 0.5) * height
             bars = panel.barh(middles, ratios - 1, height, left=1, label=version)
-            panel.bar_label(bars, [f"{r:.2f}" for r in ratios], padding=3, fontsize=8, bbox=WHITE)
+            panel.bar_label(bars, [f"{r:.3g}" for r in ratios], padding=3, fontsize=8, bbox=WHITE)
             panel.vlines(targets, places - 0.45, places + 0.45, "black", "dotted", linewidth=1)
         panel.axvline(1, color="grey", linewidth=0.8)
         panel.set_xscale("log", base=2)
