@@ -17,7 +17,7 @@ from flax_inception.inference.load import from_torch
 from flax_inception.layers import AUX_LOGITS, Dense
 from flax_inception.models import alexnet, googlenet, inception_v3, vgg
 from flax_inception.ops import compiling_for
-from flax_inception.weights.layout import slots
+from flax_inception.weights.layout import architecture_slots, slots
 from tests.parity.twins import BUILDERS, CLASSES, PaperHead, nn, random_twin, torch, torchvision
 
 SIZES = {
@@ -33,6 +33,14 @@ SIZES = {
 }
 InceptionAux = torchvision.models.inception.InceptionAux
 RATE, MOMENTUM, DECAY, AUX_WEIGHT = 1e-5, 0.9, 1e-2, 0.3
+
+
+@pytest.fixture(autouse=True)
+def fresh_layouts():
+    """These tests narrow AlexNet and VGG-16, so no layout may pass between them and others."""
+    architecture_slots.cache_clear()
+    yield
+    architecture_slots.cache_clear()
 
 
 def assert_close(layout, ours, theirs, what):
