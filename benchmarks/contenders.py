@@ -29,7 +29,7 @@ def prepare(folder, name, batch, size):
     import flax_inception as fi
     from flax_inception.models import ARCHITECTURES
     from flax_inception.weights.state_dict import TWINS_WITHOUT_HEADS
-    from flax_inception.weights.twins import has_twin
+    from flax_inception.weights.torch_modules import has_twin
 
     # Without dropout, both frameworks must find the same loss.
     options = {"aux_heads": name not in TWINS_WITHOUT_HEADS, "dropout": 0.0, "aux_dropout": 0.0}

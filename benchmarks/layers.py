@@ -64,7 +64,7 @@ def step_times(region, rounds):
         *[aligned(header.group_scratch)] * 2,
         table,
         np.asarray(jax.device_put(region.all_constants())),
-        *(np.asarray(op.weights) for op in region.operations if op.weights is not None),
+        *map(np.asarray, region.weights),
         *(rng.uniform(-1, 1, t.shape).astype(t.dtype) for t in region.inputs + region.outputs),
     ]
     addresses, workspace = np.array([b.ctypes.data for b in buffers]), aligned(header.workspace)

@@ -16,7 +16,7 @@ from ..layers import activations
 from ..runtime import check_not_forked
 from ..weights.layout import torch_name
 from ..weights.pytorch import require, to_numpy
-from ..weights.twins import evaluation_copy, to_twin
+from ..weights.torch_modules import evaluation_copy, to_module
 from ..weights.unstated import Unstated
 from .inputs import Images, as_source
 from .model import Model, check_model
@@ -108,7 +108,7 @@ def compare(
 
     stored = model.to_stored()
     if twin is None:
-        twin = to_twin(stored).to(getattr(torch, precision))
+        twin = to_module(stored).to(getattr(torch, precision))
     elif not isinstance(twin, torch.nn.Module):
         raise UserError(f"The twin must be a torch.nn.Module, not a {type(twin).__name__}.")
     elif any(isinstance(layer, torch.jit.ScriptModule) for layer in twin.modules()):

@@ -17,7 +17,7 @@ from ..weights.port import from_checkpoint, from_tag
 from ..weights.pretrained import TAGS
 from ..weights.run import DESCRIPTION, is_run, read_run
 from ..weights.stored import StoredModel
-from ..weights.twins import check_computes_as_twin, from_module, to_twin
+from ..weights.torch_modules import check_computes_as_reference, from_module, to_module
 from ..weights.unstated import restated
 from .model import Model, check_model
 
@@ -62,14 +62,14 @@ def from_torch(
         raise UserError("This module does not transform its input. Pass its state dict.")
     model = Model.from_stored(stored := _told(stored, labels, preprocessing))
     if is_module:
-        check_computes_as_twin(source, stored)
+        check_computes_as_reference(source, stored)
     return model
 
 
 def to_torch(model: Model) -> Any:
     """The model's PyTorch twin, in evaluation mode, with a copy of its weights."""
     check_model(model, "to_torch")
-    return to_twin(model.to_stored())
+    return to_module(model.to_stored())
 
 
 def _told(stored: StoredModel, labels: Labels | None, preprocessing: Stated) -> StoredModel:

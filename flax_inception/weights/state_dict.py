@@ -17,7 +17,7 @@ TWINS_WITHOUT_HEADS = ("inception_v4", "inception_resnet_v2")
 
 
 def filled(stored: StoredModel, state: StateDict) -> StoredModel:
-    """`stored` with the variables of `state`, which has its twin's keys. They may be views."""
+    """`stored` with the variables of `state`, which has PyTorch's keys. They may be views."""
     layout = _layout(stored)
     counts = {
         key: state[key].astype(np.float64).sum() for key in _counter_keys(layout) if key in state

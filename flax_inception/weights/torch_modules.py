@@ -38,7 +38,7 @@ def has_twin(stored: StoredModel) -> bool:
     return stored.architecture in PACKAGES
 
 
-def to_twin(stored: StoredModel) -> Any:
+def to_module(stored: StoredModel) -> Any:
     """The twin as a `torch.nn.Module` in evaluation mode, with a copy of the model's weights."""
     if not has_twin(stored):
         raise UserError(
@@ -85,13 +85,13 @@ def _dropout_options(module: Any) -> dict[str, float]:
     }
 
 
-def check_computes_as_twin(module: Any, stored: StoredModel) -> None:
+def check_computes_as_reference(module: Any, stored: StoredModel) -> None:
     """Weights cannot show a changed padding, activation or epsilon, but one image does."""
     torch = require("torch", "Running a PyTorch module")
     height, width, channels = stored.preprocessing.shape
     image = torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        expected = to_twin(stored).float()(image)
+        expected = to_module(stored).float()(image)
         try:
             actual = _without_probabilities(evaluation_copy(module, torch.float32))(image)
             actual = actual[0] if isinstance(actual, tuple) else actual
