@@ -28,6 +28,10 @@ from .layers.blocks import bottleneck as bottleneck
 from .layers.blocks import conv as conv
 from .layers.blocks import halve as halve
 from .layers.blocks import two_threes as two_threes
+from .metrics.features import FIDFeatures as FIDFeatures
+from .metrics.scores import fid as fid
+from .metrics.scores import generative_metrics as generative_metrics
+from .metrics.statistics import FIDStatistics as FIDStatistics
 from .models import create as create
 from .models.googlenet import GoogLeNet as GoogLeNet
 from .models.googlenet import InceptionBlock as InceptionBlock

@@ -46,7 +46,7 @@ class Folder:
             self.error = error
             return [self.path]
         start = 0 if self.path else len("./")
-        entries = (self._entry(e, e.path[start:]) for e in found if _is_visible(e.name))
+        entries = (self._entry(e, e.path[start:]) for e in found if is_visible(e.name))
         return [entry for entry in entries if entry]
 
     @cached_property
@@ -97,7 +97,7 @@ def list_once(
 
     def is_new(link: Link) -> bool:
         folder, name = os.path.split(target := _target(link.path, real_folder))
-        listed = folder in owners and _is_visible(name) and name.lower().endswith(SUFFIXES)
+        listed = folder in owners and is_visible(name) and name.lower().endswith(SUFFIXES)
         if target in linked or (listed and os.path.isfile(target)):
             return False
         linked.add(target)
@@ -138,5 +138,5 @@ def _target(link: str, real_folder: Callable[[str], str]) -> str:
     return os.path.realpath(target) if os.path.islink(target) else target
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return name[0] != "." and name not in LITTER

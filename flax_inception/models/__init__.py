@@ -46,11 +46,22 @@ OPTIONS: dict[str, _Rule] = {
     "width": (Real, lambda width: 0 < width < math.inf, "a positive number"),
     "small_images": _SWITCH,
     "transform_input": _SWITCH,
+    "fid_pools": _SWITCH,
 }
 
 
-def create(name: str, **options: Any) -> Network:
-    """The architecture called `name`, as a Flax module without weights."""
+def create(architecture: str | None = None, /, **options: Any) -> Network:
+    """An architecture as a Flax Linen module, without weights.
+
+    Args:
+        architecture: such as "googlenet" or "inception_v3". Alone, `name=` also gives it.
+        **options: its options, such as `num_classes`, and Flax's own `name` and `parent`.
+
+    Example:
+        backbone = fi.create("inception_v3", num_classes=10, name="backbone")
+    """
+    name = options.pop("name", None) if architecture is None else architecture
+    placement = {key: options.pop(key) for key in ("name", "parent") if key in options}
     if name not in ARCHITECTURES:
         raise UserError(f"There is no architecture {name!r}. {_choices(name, ARCHITECTURES)}")
     defaults = describe(ARCHITECTURES[name](parent=None))[1]
@@ -64,7 +75,8 @@ def create(name: str, **options: Any) -> Network:
         if not (right_type and within_range(value)):
             raise UserError(f"{option} must be {wanted}, not {value!r}.")
     # As Python's own types, so that NumPy's scalars can be stored as JSON too.
-    return ARCHITECTURES[name](**{key: type(defaults[key])(options[key]) for key in options})
+    options = {key: type(defaults[key])(value) for key, value in options.items()}
+    return ARCHITECTURES[name](**options, **placement)
 
 
 def describe(module: nn.Module) -> tuple[str | None, dict[str, Any]]:

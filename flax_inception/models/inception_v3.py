@@ -33,20 +33,22 @@ def split(features: int, name: str) -> Fork:
     )
 
 
-def pooled(features: int) -> list[Layer]:
-    return [AveragePool(3, 1, 1), unit(features, name="branch_pool")]
+def pooled(features: int, count_padding: bool, maximum: bool = False) -> list[Layer]:
+    pool = MaxPool(3, 1, 1) if maximum else AveragePool(3, 1, 1, count_padding)
+    return [pool, unit(features, name="branch_pool")]
 
 
 class InceptionA(Block):
     """The 35x35 block (Figure 5). The released network keeps one 5x5."""
 
     pool: int
+    count_padding: bool = True
 
     def branches(self) -> Iterator[list[Layer]]:
         yield branch("branch1x1", conv(64))
         yield branch("branch5x5_{}", bottleneck(48, 64, 5))
         yield branch("branch3x3dbl_{}", conv(64) + two_threes(96, 96))
-        yield pooled(self.pool)
+        yield pooled(self.pool, self.count_padding)
 
 
 class ReductionA(Block):
@@ -62,13 +64,14 @@ class InceptionB(Block):
     """The 17x17 block, whose 7x7 are factorised (Figure 6)."""
 
     inner: int
+    count_padding: bool = True
 
     def branches(self) -> Iterator[list[Layer]]:
         inner, columns_first = self.inner, partial(asymmetric, 7, self.inner, rows_first=False)
         yield branch("branch1x1", conv(192))
         yield branch("branch7x7_{}", conv(inner) + asymmetric(7, inner, 192))
         yield branch("branch7x7dbl_{}", conv(inner) + columns_first(inner) + columns_first(192))
-        yield pooled(192)
+        yield pooled(192, self.count_padding)
 
 
 class ReductionB(Block):
@@ -83,11 +86,14 @@ class ReductionB(Block):
 class InceptionC(Block):
     """The 8x8 block, with expanded filter banks (Figure 7)."""
 
+    count_padding: bool = True
+    max_pool: bool = False
+
     def branches(self) -> Iterator[list[Layer]]:
         yield branch("branch1x1", conv(320))
         yield [*branch("branch3x3_{}", conv(384)), split(384, "branch3x3_2")]
         yield [*branch("branch3x3dbl_{}", bottleneck(448, 384)), split(384, "branch3x3dbl_3")]
-        yield pooled(192)
+        yield pooled(192, self.count_padding, self.max_pool)
 
 
 class AuxiliaryHead(Auxiliary):
@@ -103,16 +109,22 @@ class AuxiliaryHead(Auxiliary):
 
 
 class InceptionV3(Network):
-    """A stem of 3x3 convolutions, then three, four and two blocks on ever coarser grids."""
+    """A stem of 3x3 convolutions, then three, four and two blocks on ever coarser grids.
+
+    `fid_pools` gives TensorFlow's graph of 2015, on which FID is defined: its averages leave the
+    padding out of the divisor, and its last block takes the maximum.
+    """
 
     aux_heads: bool = False
     dropout: float = 0.5
     transform_input: bool = False
+    fid_pools: bool = False
 
     image_size = 299
     smallest_input = 75
 
     def layers(self) -> Iterator[Layer]:
+        count_padding = not self.fid_pools
         if self.transform_input:
             yield transform_input
         yield unit(32, 3, 2, padding=0, name="Conv2d_1a_3x3")
@@ -123,14 +135,14 @@ class InceptionV3(Network):
         yield unit(192, 3, padding=0, name="Conv2d_4a_3x3")
         yield MaxPool(3, 2, name="maxpool2")
         for name, pool in {"5b": 32, "5c": 64, "5d": 64}.items():
-            yield InceptionA(pool, name=f"Mixed_{name}")
+            yield InceptionA(pool, count_padding, name=f"Mixed_{name}")
         yield ReductionA(name="Mixed_6a")
         for name, inner in {"6b": 128, "6c": 160, "6d": 160, "6e": 192}.items():
-            yield InceptionB(inner, name=f"Mixed_{name}")
+            yield InceptionB(inner, count_padding, name=f"Mixed_{name}")
         if self.aux_heads:
             yield AuxiliaryHead(self.num_classes, name="AuxLogits")
         yield ReductionB(name="Mixed_7a")
-        yield InceptionC(name="Mixed_7b")
-        yield InceptionC(name="Mixed_7c")
+        yield InceptionC(count_padding, name="Mixed_7b")
+        yield InceptionC(count_padding, max_pool=self.fid_pools, name="Mixed_7c")
         yield GlobalAveragePool(name="avgpool")
         yield Dropout(self.dropout)

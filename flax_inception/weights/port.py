@@ -17,15 +17,27 @@ from .declared import IMAGENET, config_beside, declared_in
 from .fingerprints import is_released
 from .pretrained import TORCHVISION_FILES, tag_file
 from .pytorch import state_dict_in
-from .recognise import AUXILIARY, RELEASED, StateDict, infer_options, recognise, stem
+from .recognise import (
+    AUXILIARY,
+    RELEASED,
+    StateDict,
+    infer_options,
+    is_fid_network,
+    recognise,
+    stem,
+)
 from .state_dict import filled
 from .stored import StoredModel
+from .timm_crop import TimmCrop
 from .transform_input import cases, may_transform_input
 from .unstated import Unstated, restated
 
 BGR = (
     "If the images were BGR from 0 to 255, as pretrainedmodels prepares them, say so in Python: "
     "fi.Preprocessing(224, mean=(104/255, 117/255, 128/255), std=(1/255,) * 3, bgr=True)."
+)
+FID_PREPROCESSING = TimmCrop(
+    299, 1.0, "bilinear", mean=(128 / 255,) * 3, std=(128 / 255,) * 3, crop_mode="squash"
 )
 
 
@@ -56,7 +68,11 @@ def from_checkpoint(
     unknown = (
         transformable and "transform_input" not in options and declared.transform_input is None
     )
-    if is_released(architecture, state, file):
+    usual: Preprocessing
+    trained_in_pytorch = declared.labels or declared.transform_input is not None or transform_input
+    if is_fid_network(architecture, state) and not trained_in_pytorch:
+        options["fid_pools"], usual = True, FID_PREPROCESSING
+    elif is_released(architecture, state, file):
         usual = restated(RELEASED[architecture], IMAGENET if "transform_input" in options else {})
         if unknown and _has_imagenets_mean(fields):  # for these weights, that is before the option
             fields = _without_normalisation(fields)

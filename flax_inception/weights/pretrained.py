@@ -51,7 +51,7 @@ def _timm_file(tag: str) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
     except (OSError, errors.HTTPError) as error:
         address = f"https://huggingface.co/{repository}/resolve/main/{name}"
-        raise _unavailable(tag, address, by_hand, error) from error
+        raise unavailable(tag, address, by_hand, error) from error
 
 
 def _torchvision_file(tag: str) -> Path:
@@ -63,11 +63,11 @@ def _torchvision_file(tag: str) -> Path:
         try:
             hub.download_url_to_file(address, str(path), hash_prefix=checksum_prefix(tag))
         except (OSError, HTTPException, RuntimeError) as error:  # the last is a wrong checksum
-            raise _unavailable(tag, address, path, error) from error
+            raise unavailable(tag, address, path, error) from error
     return path
 
 
-def _unavailable(tag: str, address: str, path: Path, error: BaseException) -> UserError:
+def unavailable(tag: str, address: str, path: Path, error: BaseException) -> UserError:
     cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
     return UserError(
         f"{tag} is not in the cache, and its download failed ({cause}). "

@@ -51,6 +51,7 @@ RELEASED = {
     "inception_v4": Preprocessing(299, 0.875, "bicubic"),
     "inception_resnet_v2": Preprocessing(299, 0.8975, "bicubic"),
 }
+FID_CLASSES = 1008  # of the 2015 network
 # The first convolution, by the names that it has in one architecture or another.
 STEMS = re.compile(r"(conv1|conv1_7x7_s2|Conv2d_1a_3x3|conv2d_1a|features\.0)(\.conv)?\.weight")
 AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
@@ -178,6 +179,19 @@ def infer_options(architecture: str, state: StateDict) -> dict[str, Any]:
         "small_images": stem(state).shape[2:] == (3, 3),
     }
     return {"num_classes": classes} | {k: v for k, v in shown.items() if hasattr(network, k)}
+
+
+def is_fid_network(architecture: str, state: StateDict) -> bool:
+    """The 2015 weights have torchvision's keys, so only their head tells them from its own.
+
+    They have no auxiliary head, and PyTorch never trained them, so it has counted no batch.
+    """
+    return (
+        architecture == "inception_v3"
+        and len(state["fc.weight"]) == FID_CLASSES
+        and not any(key.startswith(AUXILIARY) for key in state)
+        and not any(state[key].any() for key in state if key.endswith("num_batches_tracked"))
+    )
 
 
 def stem(state: StateDict) -> np.ndarray:

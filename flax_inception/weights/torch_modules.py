@@ -64,6 +64,8 @@ def from_module(module: Any) -> StoredModel:
         attributes = carried | attributes
     attributes["transform_input"] = bool(attributes.get("transform_input"))
     stored = from_checkpoint({"state_dict": module.state_dict(), **attributes})
+    if any(type(layer).__name__.startswith("FIDInception") for layer in module.modules()):
+        stored.options["fid_pools"] = True  # pytorch-fid's blocks, or ours
     return replace(stored, options=stored.options | _dropout_options(module))
 
 
@@ -139,6 +141,10 @@ def _empty_twin(stored: StoredModel) -> Any:
                 twin = package.models.googlenet(num_classes=classes, **inception)
             case "googlenet" | "googlenet_bn" | "googlenet_torchvision":
                 twin = torch_networks.TorchGoogLeNet(network)
+            case "inception_v3" if network.fid_pools:
+                from .torch_fid import fid_inception_v3
+
+                twin = fid_inception_v3(num_classes=classes, **inception)
             case "inception_v3":
                 twin = package.models.inception_v3(num_classes=classes, **inception)
             case "inception_v2":
