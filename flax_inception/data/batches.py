@@ -1,11 +1,14 @@
-"""Batches for training and for evaluation, decoded in threads ahead of their use."""
+"""Batches for training and for evaluation, decoded ahead of their use on all of a host's cores."""
 
+import math
+import os
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +19,14 @@ from .crops import crops
 from .images import UnreadableImage
 from .preprocessing import Preprocessing
 from .sources import Source
+from .workers import THREADS, Load, Workers, can_start
 
 # A thread's task is a piece of a batch with about this many pixels: eight photos, or all of a
 # batch of small images. So all cores work on the next batch, and few batches wait in memory.
 PIECE_PIXELS = 8 * 224 * 224
+WORKER_PIECE_PIXELS = 32 * 224 * 224  # larger, since this process pays for each with the GIL
+IMAGES_BEFORE_WORKERS = 10_000  # workers take seconds to start, which a short stream never repays
+MAX_WORKERS = 32
 SUBSTITUTE_TRIES = 100
 
 
@@ -79,7 +86,7 @@ def train_batches(
         return Batch(images, labels.astype(np.int32), mask, indices, tuple(unreadable))
 
     steps = range(first_step, sys.maxsize // batch_size)
-    return _prefetch(load, steps, batch_size, host, hosts, preprocessing.size**2)
+    return _prefetch(load, source, steps, batch_size, host, hosts, (1, *preprocessing.shape))
 
 
 def eval_batches(
@@ -111,43 +118,86 @@ def eval_batches(
         )
 
     steps = range(-(-len(source) // batch_size))
-    return _prefetch(load, steps, batch_size, host, hosts, views * preprocessing.size**2)
+    return _prefetch(load, source, steps, batch_size, host, hosts, (views, *preprocessing.shape))
 
 
 def _prefetch(
     load: Callable[[range], Batch],
+    source: Source,
     steps: range,
     batch_size: int,
     host: int,
     hosts: int,
-    pixels: int,
+    example: tuple[int, ...],
 ) -> Generator[Batch, None, None]:
-    """Load this host's positions at each step, in pieces, on all cores."""
+    """Load this host's positions at each step, in pieces. An `example` is [views, H, W, C]."""
     if batch_size < 1 or batch_size % hosts:
         raise UserError(f"The batch size must be a positive multiple of {hosts}, not {batch_size}.")
-    share, size = batch_size // hosts, max(PIECE_PIXELS // pixels, 1)
-    pieces = -(-share // size)
+    views, *image = example
+    share = batch_size // hosts
 
-    def load_piece(number: int) -> Batch:
-        step, piece = divmod(number, pieces)
-        start = step * batch_size + host * share
-        return load(range(start, start + share)[piece * size : (piece + 1) * size])
+    def stream(steps: range, processes: int) -> Generator[Batch, None, None]:
+        pixels = WORKER_PIECE_PIXELS if processes else PIECE_PIXELS
+        size = min(max(pixels // math.prod(example[:3]), 1), share)
+        pieces, rows = -(-share // size), size * views
+        numbers = range(steps.start * pieces, steps.stop * pieces)
 
-    numbers, pool = (
-        iter(range(steps.start * pieces, steps.stop * pieces)),
-        ThreadPoolExecutor(cores()),
-    )
-    try:
-        ahead = deque(pool.submit(load_piece, n) for n in islice(numbers, 2 * max(pieces, cores())))
-        for _ in steps:
-            loaded = [ahead.popleft().result() for _ in range(pieces)]
-            ahead.extend(pool.submit(load_piece, n) for n in islice(numbers, pieces))
-            yield _join(loaded)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        def load_piece(number: int) -> tuple[np.ndarray, Any]:
+            step, piece = divmod(number, pieces)
+            start = step * batch_size + host * share
+            images, *rest = load(range(start, start + share)[piece * size : (piece + 1) * size])
+            return np.asarray(images), rest
+
+        def submit(step: int) -> tuple[np.ndarray, list[Future[Any]]]:
+            images = np.empty((share * views, *image), np.uint8)
+            parts = (images[piece * rows : (piece + 1) * rows] for piece in range(pieces))
+            return images, [pool.submit(n, part) for n, part in enumerate(parts, step * pieces)]
+
+        if processes := min(processes, len(numbers)):
+            pool: _Threads | Workers = Workers(load_piece, numbers, (rows, *image), processes)
+        else:
+            pool = _Threads(load_piece)
+        with closing(pool):
+            submitted = map(submit, steps)
+            ahead = deque(islice(submitted, max(-(-2 * (processes or cores()) // pieces), 2)))
+            while ahead:
+                images, futures = ahead.popleft()
+                *arrays, unreadable = zip(*(future.result() for future in futures), strict=True)
+                ahead.extend(islice(submitted, 1))
+                labels, mask, indices = map(np.concatenate, arrays)
+                yield Batch(images, labels, mask, indices, sum(unreadable, ()))
+
+    processes, images_first = _workers()
+    first = -(-images_first // share)
+    if processes and len(steps) > 2 * first and can_start() and not source.in_memory:
+        yield from stream(steps[:first], 0)
+        yield from stream(steps[first:], processes)
+    else:
+        yield from stream(steps, 0)
 
 
-def _join(pieces: Sequence[Batch]) -> Batch:
-    *arrays, unreadable = zip(*pieces, strict=True)
-    images, labels, mask, indices = map(np.concatenate, arrays)
-    return Batch(images, labels, mask, indices, sum(unreadable, ()))
+def _workers() -> tuple[int, int]:
+    """How many worker processes to start, and how many images to decode in threads before that."""
+    if not (stated := os.environ.get("FLAX_INCEPTION_WORKERS")):
+        pay = cores() >= 2 * THREADS
+        return min(cores() // THREADS, MAX_WORKERS) if pay else 0, IMAGES_BEFORE_WORKERS
+    if not stated.isdecimal():
+        raise UserError(f"FLAX_INCEPTION_WORKERS must be a number of processes, not {stated!r}.")
+    return int(stated), 0
+
+
+class _Threads:
+    """As `Workers`, within this process."""
+
+    def __init__(self, load: Load) -> None:
+        self._load, self._pool = load, ThreadPoolExecutor(cores())
+
+    def submit(self, number: int, out: np.ndarray) -> Future[Any]:
+        return self._pool.submit(self._fill, number, out)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _fill(self, number: int, out: np.ndarray) -> Any:
+        out[:], rest = self._load(number)
+        return rest

@@ -31,6 +31,11 @@ class Source(ABC):
     def digests(self) -> np.ndarray:
         """A number for each example's content."""
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether a copy of this source would copy its images. If so, no worker process gets it."""
+        return True
+
     def name(self, index: int) -> str:
         """What messages and reports call an example."""
         return f"image {index}"
@@ -69,6 +74,10 @@ class Subset(Source):
     def digests(self) -> np.ndarray:
         return self.whole.digests[self.rows]
 
+    @property
+    def in_memory(self) -> bool:
+        return self.whole.in_memory
+
     def name(self, index: int) -> str:
         return self.whole.name(int(self.rows[index]))
 
@@ -103,6 +112,10 @@ class Pictures(Source):
     @cached_property
     def digests(self) -> np.ndarray:
         return np.array(list(map(_digest, self.pictures)), DIGEST)
+
+    @cached_property
+    def in_memory(self) -> bool:
+        return not all(isinstance(picture, (str, os.PathLike)) for picture in self.pictures)
 
     def name(self, index: int) -> str:
         picture = self.pictures[index]
@@ -141,6 +154,8 @@ class Files(Pictures):
 
 class Noise(Source):
     """Random pixels of any shape, for timing hardware. Each image is a window on one buffer."""
+
+    in_memory = False
 
     def __init__(self, count: int, classes: int, seed: int) -> None:
         self.labels = np.random.RandomState(seed).randint(classes, size=count).astype(np.int32)

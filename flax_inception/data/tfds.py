@@ -5,7 +5,7 @@ import re
 import sys
 import traceback
 from contextlib import redirect_stdout
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -21,15 +21,23 @@ from .sources import Source
 
 SPLITS = ("train", "val", "valid", "validation", "test", "testing")
 RECORDS_A_READ = 512
+FILES_A_SHARD = 4  # one descriptor on a disk, and about three in a bucket, by ArrayRecord's account
 
 
 class Records(Source):
     """One split. Its images stay encoded, so that they take the same path as files."""
 
+    in_memory = False
+
     def __init__(self, builder: Any, split: str, image: str, label: str) -> None:
         import tensorflow_datasets as tfds
 
-        self.records = builder.as_data_source(split, decoders={image: tfds.decode.SkipDecoding()})
+        # Not TFDS's own source: it holds the builder, which each worker process would set up anew.
+        self.records = builder.as_data_source(split).data_source
+        self.parse = partial(
+            builder.info.features.deserialize_example_np,
+            decoders={image: tfds.decode.SkipDecoding()},
+        )
         self.title, self.image, self.label = f"{builder.name} {split}", image, label
         self.full_name, self.split = builder.info.full_name, split
         self.folder = epath.Path(builder.data_dir)
@@ -38,7 +46,7 @@ class Records(Source):
         return len(self.records)
 
     def __getitem__(self, index: int) -> tuple[Picture, int]:
-        record = self.records[index]
+        record = self.parse(self.records[index])
         return bytes(record[self.image]), int(record[self.label])
 
     def name(self, index: int) -> str:
@@ -65,7 +73,8 @@ class Records(Source):
         indices = np.array_split(np.arange(len(self)), len(self) // RECORDS_A_READ + 1)
         records = chain.from_iterable(self.records.__getitems__(part.tolist()) for part in indices)
         pairs = [
-            (digest(bytes(each[self.image])), int(each[self.label]) % 2**64) for each in records
+            (digest(bytes(each[self.image])), int(each[self.label]) % 2**64)
+            for each in map(self.parse, records)
         ]
         rows = np.array(pairs, DIGEST)
         if not write_cache(places[0], rows):
@@ -95,7 +104,7 @@ def read_tfds(name: str) -> Dataset:
             "in any order. Set TFDS_DATA_DIR to another folder, to prepare it as array_record."
         )
     image, label = _keys(builder)
-    _allow_open_files(sum(split.num_shards for split in info.splits.values()))
+    _allow_open_files(FILES_A_SHARD * sum(split.num_shards for split in info.splits.values()))
     splits = (Records(builder, s, image, label) for s in SPLITS if s in info.splits)
     # A competition's test split has -1 for every label.
     labelled = [split for split in splits if len(split) and split[0][1] >= 0]
@@ -105,12 +114,12 @@ def read_tfds(name: str) -> Dataset:
     return Dataset(tuple(info.features[label].names), train, held_out, stratified=False)
 
 
-def _allow_open_files(shards: int) -> None:
+def _allow_open_files(count: int) -> None:
     """A shard stays open once read. ImageNet has over 1,024, the usual limit for a process."""
     import resource  # not on Windows, where `array_record` does not run either
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < (wanted := shards + 1024):
+    if 0 < soft < (wanted := count + 1024):
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
         )
