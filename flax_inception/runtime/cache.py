@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
 
 MAX_BYTES = 2**31
 FAILURES = tuple(f"Error {verb} persistent compilation cache" for verb in ("reading", "writing"))
@@ -24,9 +25,9 @@ def keep_compiled_programs() -> None:
     """Use the user's cache folder, unless JAX has been given one."""
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        default = platformdirs.user_cache_path("flax-inception") / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(default))
+        jax.config.update("jax_compilation_cache_dir", _default_folder())
         jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
+    leave_unshared_cache()
     if not (folder := _local_folder()):
         return
     with suppress(OSError):
@@ -40,6 +41,22 @@ def keep_compiled_programs() -> None:
         warnings.filterwarnings("always", failure)
     if getattr(warnings.showwarning, "func", None) is not _heal_or_show:
         warnings.showwarning = partial(_heal_or_show, warnings.showwarning)
+
+
+def leave_unshared_cache() -> None:
+    """In a job of several hosts, do without the user's cache folder, of which each has its own.
+
+    Only process 0 writes the cache. On a restart it alone would skip compiling, and the other GPU
+    hosts would wait for ever for its share of the autotuning.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if jax.distributed.is_initialized() and folder == _default_folder():
+        jax.config.update("jax_compilation_cache_dir", None)
+        compilation_cache.reset_cache()
+
+
+def _default_folder() -> str:
+    return str(platformdirs.user_cache_path("flax-inception") / "compiled")
 
 
 def _local_folder() -> Path | None:

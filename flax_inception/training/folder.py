@@ -1,19 +1,26 @@
 """Taking a run folder for one run, and finding where that run goes on."""
 
+import os
+import time
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 from flax.traverse_util import flatten_dict
 
 from ..errors import UserError
+from ..models import create, describe
+from ..runtime.cache import leave_unshared_cache
 from ..weights import checkpoints, run, storage
 from ..weights.checkpoints import CHECKPOINTS, DESCRIPTION, Checkpoint
 from . import hosts
 from .lock import locked
 
 METRICS, EVENTS, REPORT = "metrics.jsonl", "tensorboard", "report.html"
+NFS_SECONDS = 70.0
 OTHER_DATA = {  # what it means in each format when the data's fingerprint differs
     1: "if an image was added, removed or renamed, even a bad one, undo that",
     2: "if an image was added, removed, edited or moved to another class, undo that",
@@ -38,7 +45,9 @@ def recorded_run(folder: epath.Path) -> run.Description | None:
 @contextmanager
 def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
     """Hold `folder` for the described run, which is new or the one that the folder has."""
+    leave_unshared_cache()  # the job may have been joined without `hosts.join`
     with ExitStack() as held:
+        written = 0
         with _together(folder):
             if hosts.is_first():
                 _refuse_foreign_files(folder)
@@ -46,11 +55,10 @@ def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
                     held.enter_context(locked(folder))
                     if recorded_run(folder) is None:
                         run.write_description(folder, description)
+                written = _checksum(folder / DESCRIPTION)
+        written = _from_first_host(written)
         with _together(folder):
-            if not storage.exists(folder / DESCRIPTION):
-                raise UserError(
-                    f"This host cannot see {folder}. Use a folder that all hosts share."
-                )
+            _wait_to_see(folder, lambda: _checksum(folder / DESCRIPTION) == written)
             if changes := _differences(run.read_description(folder, provenance=False), description):
                 raise UserError(
                     f"{folder} holds a run with other settings: {'; '.join(changes)}. "
@@ -63,10 +71,43 @@ def resume_point(folder: epath.Path, warn: Callable[[str], None]) -> Checkpoint 
     """The newest sound checkpoint. Every host calls this, and gets the first host's choice."""
     with _together(folder):
         chosen = checkpoints.recover(folder, warn) if hosts.is_first() else None
-    high, low = hosts.largest(*divmod(chosen.step + 1 if chosen else 0, 2**16))  # as float32
-    step = int(high) * 2**16 + int(low) - 1
+    step = _from_first_host(chosen.step + 1 if chosen else 0) - 1
     with _together(folder):
-        return chosen or (checkpoints.read_step(folder, step) if step >= 0 else None)
+        if chosen or step < 0:
+            return chosen
+        _wait_to_see(folder / CHECKPOINTS, lambda: step in checkpoints.steps(folder))
+        return checkpoints.read_step(folder, step)
+
+
+def _from_first_host(number: int) -> int:
+    """A number below 2**32, for which the other hosts pass 0."""
+    high, low = hosts.largest(*divmod(number, 2**16))  # as float32
+    return int(high) * 2**16 + int(low)
+
+
+def _checksum(file: epath.Path) -> int:
+    return zlib.crc32(storage.read_whole(file) or b"")
+
+
+def _wait_to_see(folder: epath.Path, visible: Callable[[], bool]) -> None:
+    """Wait for what the first host has written in `folder`.
+
+    NFS caches look-ups, even failed ones, for up to a minute. Opening a directory usually has it
+    ask the server at once.
+    """
+    deadline = time.monotonic() + NFS_SECONDS
+    while True:
+        if storage.is_local(folder):
+            for directory in (*reversed(Path(folder).parents), folder):
+                with suppress(OSError):
+                    os.scandir(directory).close()
+        with suppress(UserError):  # a stale file handle
+            if visible():
+                return
+        if time.monotonic() > deadline:
+            visible()  # a lasting failure to read names its own cause
+            raise UserError(f"This host cannot see {folder}. Use a folder that all hosts share.")
+        time.sleep(NFS_SECONDS / 100)
 
 
 @contextmanager
@@ -95,6 +136,8 @@ def _differences(recorded: run.Description, wanted: run.Description) -> list[str
         fields = description.to_json()
         del fields["format"], fields["labels"]  # the data's fingerprint covers the labels
         fields["settings"].pop("requested_batch", None)
+        if name := description.architecture:  # an option that is newer than the run has its default
+            fields["options"] = describe(create(name))[1] | fields["options"]
         return flatten_dict(fields.pop("settings") | fields.pop("options") | fields, sep=".")
 
     there, here = settings(recorded), settings(wanted)
