@@ -10,7 +10,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,11 +35,8 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
         local = Path(path).expanduser().resolve()
         # epath takes /gs/a for gs://a, but leaves //gs/a alone.
         return epath.Path(local if is_local(epath.Path(local)) else f"/{local}")
-    if not (os.fspath(path).startswith("gs://") and find_spec("gcsfs")):
-        raise UserError(
-            f"Cannot open {path}. A run folder is local, or starts with gs:// and needs "
-            "pip install 'flax-inception[gcs]'."
-        )
+    if not os.fspath(path).startswith("gs://"):
+        raise UserError(f"Cannot open {path}. A run folder is local, or starts with gs://.")
     return epath.Path(path)
 
 

@@ -38,8 +38,7 @@ def server():
 def bucket(server, monkeypatch):
     for name, value in server.environment().items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setitem(sys.modules, "gcsfs", None)  # it would look for a metadata server
-    monkeypatch.setattr(storage, "find_spec", lambda name: True)
+    monkeypatch.setitem(sys.modules, "gcsfs", None)  # a run folder does without the `gcs` extra
     server.empty()
     yield server
     assert server.other_requests == []  # so no permission on the bucket itself is needed

@@ -169,12 +169,10 @@ def test_a_sound_checkpoint_that_cannot_be_read_is_not_to_be_removed(old_run, ca
             load(old_run)
 
 
-def test_a_buckets_address_is_kept_as_it_is(monkeypatch):
-    monkeypatch.setattr(storage, "find_spec", lambda name: True)
+def test_a_buckets_address_is_kept_as_it_is():
     assert str(storage.locate("gs://bucket/run") / "run.json") == "gs://bucket/run/run.json"
-    monkeypatch.setattr(storage, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"flax-inception\[gcs\]"):
-        storage.locate("gs://bucket/run")
+    with pytest.raises(UserError, match="starts with gs://"):
+        storage.locate("s3://bucket/run")
 
 
 def test_a_local_folder_is_never_taken_for_a_bucket():
