@@ -7,10 +7,11 @@ from .data.datasets import open_dataset as open_dataset
 from .data.images import UnreadableImage as UnreadableImage
 from .data.preprocessing import Preprocessing as Preprocessing
 from .errors import UserError as UserError
-from .inference.compare import Comparison as Comparison
 from .inference.compare import compare as compare
+from .inference.comparison import Comparison as Comparison
 from .inference.ensemble import Ensemble as Ensemble
 from .inference.explain import activation_maps as activation_maps
+from .inference.explain import grad_cam as grad_cam
 from .inference.export import export as export
 from .inference.load import from_torch as from_torch
 from .inference.load import load as load
@@ -38,8 +39,13 @@ from .models.googlenet import InceptionBlock as InceptionBlock
 from .models.googlenet import NaiveInceptionBlock as NaiveInceptionBlock
 from .ops import across_devices as across_devices
 from .ops import plain as plain
+from .reports.diagram import diagram as diagram
+from .reports.explanation import explain as explain
 from .runtime import setup as setup
 from .training.job import TrainingResult as TrainingResult
 from .training.job import train as train
+from .training.loss import classification_loss as classification_loss
 from .training.recipes import RECIPES as RECIPES
 from .training.recipes import Recipe as Recipe
+from .training.state import TrainState as TrainState
+from .training.step import train_step as train_step

@@ -35,8 +35,8 @@ def train(
     recipe: Annotated[
         Text,
         _option(
-            "modern, small_images, digits, fashion_mnist, fine_tune, googlenet or inception_v3; "
-            "by default one that suits the data. The options below override it.",
+            "modern, small_images, digits, fashion_mnist, fine_tune, large_batch, googlenet or "
+            "inception_v3; by default one that suits the data. The options below override it.",
             "NAME",
         ),
     ] = None,
@@ -55,17 +55,17 @@ def train(
     image_size: Annotated[Count, _option("The side of the network's input.")] = None,
     precision: Annotated[Text, _option("float32, or bfloat16 for mixed precision.", "P")] = None,
     seed: Annotated[Count, _option("Decides the initial weights and all random draws.")] = None,
-    optimiser: Annotated[Text, _option("sgd, rmsprop or adamw.", "NAME")] = None,
+    optimiser: Annotated[Text, _option("sgd, rmsprop, adamw, lamb or lars.", "NAME")] = None,
     learning_rate: Annotated[Number, _option("The schedule's highest rate.", "X")] = None,
     weight_decay: Annotated[Number, _option("The decay of the kernels.", "X")] = None,
     clip: Annotated[Number, _option("The largest global norm of the gradient.", "X")] = None,
     label_smoothing: Annotated[Number, _option("The share spread over all classes.", "X")] = None,
-    averaging: Annotated[Number, _option("The decay of a weight average; 0 for none.", "X")] = None,
+    averaging: Annotated[Number, _option("The decay of the weights' EMA; 0 for none.", "X")] = None,
     aux_heads: Annotated[Switch, _option("Train with the auxiliary heads, or without.", "")] = None,
     aux_weight: Annotated[Number, _option("What each auxiliary head's loss counts.", "X")] = None,
     width: Annotated[Number, _option("Multiplies a GoogLeNet's channels.", "X")] = None,
     dropout: Annotated[Number, _option("The dropout rate before the classifier.", "X")] = None,
-    accumulate: Annotated[Count, _option("Run each batch in N parts, to save memory.")] = None,
+    accumulate: Annotated[Count, _option("Gradient accumulation over N microbatches.")] = None,
     norm_group: Annotated[Count, _option("Take batch statistics over N devices, not all.")] = None,
     hold_out: Annotated[
         Number, _option("Validate on this share of the training split, to choose settings.", "X")
@@ -78,6 +78,9 @@ def train(
     checkpoint_every: Annotated[
         int, _option("Between checkpoints, besides evaluations'; by default 1000.", "STEPS")
     ] = 1000,
+    profile: Annotated[
+        bool, Option("--profile", help="Write a JAX trace of five steps to RUN/tensorboard.")
+    ] = False,
     coordinator: Annotated[
         Text, _option("Process 0's address, or auto for JAX's cluster detection.", "HOST:PORT")
     ] = None,
@@ -109,17 +112,26 @@ def train(
         if weights is not None:
             arguments["weights"] = bulk.open_model(weights, image_size, mean, std, labels, white)
         given = {name: value for name, value in options.items() if value is not None}
-        result = job.train(**arguments, options=given)
+        result = job.train(**arguments, options=given, weights_origin=weights)
 
     if hosts.is_first():
         folder = str(result.folder).removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
         print(f"Accuracy: {result.top1:.2%} on {result.count:,} held-out images")
         print(f"Run:      {folder}")
         print(f"Report:   {folder}/report.html")
-        print(f"Try next: {shlex.join(['flax-inception', 'evaluate', folder, data])}")
+        print(f"Try next: {_evaluate_command(folder, data)}")
     if result.unreadable:
         print(f"Unreadable images left out: {len(result.unreadable)}", file=sys.stderr)
         raise Exit(1)
+
+
+def _evaluate_command(folder: str, data: str) -> str:
+    """To run on one worker. There, starting a pod's TPUs would wait for all the other hosts."""
+    import jax
+
+    alone = jax.process_count() == 1 or jax.default_backend() == "gpu"
+    command = shlex.join(["flax-inception", "evaluate", folder, data])
+    return command if alone else f"JAX_PLATFORMS=cpu {command}"
 
 
 def _silence_orbax() -> None:

@@ -1,8 +1,8 @@
-"""How often a model finds the right class."""
+"""How often a model finds the right class: the one scorer of training and of `evaluate`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,35 +33,66 @@ class Score:
     left_out: int = 0  # images that were not scored, because training had them
 
 
+class ExampleScores(NamedTuple):
+    """Arrays with one entry for each example. `indices` are places in the scored split."""
+
+    indices: Any
+    labels: Any
+    predictions: Any
+    confidences: Any
+    losses: Any
+    in_top5: Any
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "count": len(self.labels),
+            "top1": float(np.mean(self.predictions == self.labels)),
+            "top5": float(np.mean(self.in_top5)),
+            "loss": float(np.mean(self.losses, dtype=np.float64)),
+        }
+
+
+def score_examples(log_probabilities: Any, labels: Any, indices: Any) -> ExampleScores:
+    """With NumPy on the host, or with JAX on a device. Of equal classes, the first ranks higher."""
+    xp = log_probabilities.__array_namespace__()
+    true = xp.take_along_axis(log_probabilities, labels[:, None], axis=1)
+    earlier = xp.arange(log_probabilities.shape[1]) < labels[:, None]
+    ahead = (log_probabilities > true) | ((log_probabilities == true) & earlier)
+    predictions, confidences = log_probabilities.argmax(1), xp.exp(log_probabilities.max(1))
+    return ExampleScores(indices, labels, predictions, confidences, -true[:, 0], ahead.sum(1) < 5)
+
+
+def concatenate(batches: Sequence[ExampleScores]) -> ExampleScores:
+    return ExampleScores(*map(np.concatenate, zip(*batches, strict=True)))
+
+
 def score(
     batches: Iterable[Outputs], images: Unseen, classes: np.ndarray, labels: Sequence[str]
 ) -> Score:
     """Sum up log-probabilities. `classes` turns the data's labels into the model's."""
-    counts, hits = np.zeros((2, len(labels)), int)
-    top5, unreadable = 0, list[str]()
-    read, right = np.zeros((2, len(images.source)), bool)
-    losses = np.zeros(len(images.source))
+    scored, unreadable = [], list[str]()
     for batch in batches:
-        truth = classes[batch.labels]
-        found = np.argsort(-batch.values, kind="stable")[:, :5] == truth[:, None]
-        np.add.at(counts, truth, 1)
-        np.add.at(hits, truth, found[:, 0])
-        read[batch.indices], right[batch.indices] = True, found[:, 0]
-        top5 += int(found.sum())
-        losses[batch.indices] = -batch.values[np.arange(len(truth)), truth]
+        scored.append(score_examples(batch.values, classes[batch.labels], batch.indices))
         unreadable += batch.unreadable
-    if not (count := int(counts.sum())):
+    if not any(len(batch.labels) for batch in scored):
         raise UserError("There is no readable image to score.")
+    examples = concatenate(scored)
+    right = examples.predictions == examples.labels
     if images.suspects is not None:
-        ranks = np.searchsorted(np.sort(-losses[read]), -losses[read])
-        for merits in right[read], ranks:  # a good model is right on both, but surer on its own
-            _check_unfamiliar(merits, images.suspects[read])
+        ranks = np.searchsorted(np.sort(-examples.losses), -examples.losses)
+        for merits in right, ranks:  # a good model is right on both, but surer on its own
+            _check_unfamiliar(merits, images.suspects[examples.indices])
+    counts, hits = np.bincount(examples.labels), np.bincount(examples.labels, right)
     per_class = tuple(
         ClassScore(index, labels[index], int(counts[index]), float(hits[index] / counts[index]))
         for index in np.flatnonzero(counts).tolist()
     )
-    top1, loss = int(hits.sum()) / count, float(losses.sum()) / count
-    return Score(count, top1, top5 / count, loss, per_class, tuple(unreadable), images.left_out)
+    return Score(
+        **examples.summary(),
+        per_class=per_class,
+        unreadable=tuple(unreadable),
+        left_out=images.left_out,
+    )
 
 
 def _check_unfamiliar(merits: np.ndarray, suspect: np.ndarray) -> None:

@@ -19,11 +19,15 @@ class BatchAxis:
     name: str | None = None
     groups: tuple[tuple[int, ...], ...] | None = None
 
-    def gather(self, x: Array) -> Array:
-        """The value of `x` on each device of this one's group, along a new first axis."""
+    def mean(self, x: Array) -> Array:
+        """The mean of `x` over this device's group: an all-reduce."""
+        return x if self.name is None else lax.pmean(x, self.name, axis_index_groups=self.groups)
+
+    def size(self) -> int:
+        """The number of devices in a group."""
         if self.name is None:
-            return x[None]
-        return lax.all_gather(x, self.name, axis_index_groups=self.groups)
+            return 1
+        return len(self.groups[0]) if self.groups else lax.axis_size(self.name)
 
     def index(self) -> Array | int:
         """This device's place along the axis."""
@@ -38,7 +42,7 @@ def current() -> BatchAxis:
 
 
 def across_devices(
-    name: str, groups: Sequence[Sequence[int]] | None = None
+    name: str | None, groups: Sequence[Sequence[int]] | None = None
 ) -> AbstractContextManager[None]:
     """Make batch norm and dropout treat the shares along the mapped axis `name` as one batch.
 
@@ -62,13 +66,14 @@ def moments(x: Array, axis: BatchAxis) -> Moments:
 
 def pooled(means: Array, variances: Array, count: int, axis: BatchAxis) -> Moments:
     """From the moments of equal groups, which on each device hold `count` values in all."""
-    shares = axis.gather(jnp.stack(_combine(means, variances)))
-    mean, variance = _combine(shares[:, 0], shares[:, 1])
-    count *= len(shares)
-    return Moments(mean, variance, variance * (count / max(count - 1, 1)))
-
-
-def _combine(means: Array, variances: Array) -> tuple[Array, Array]:
-    """It squares around the mean, so a large mean costs no digits."""
     mean = means.mean(0)
-    return mean, (variances + jnp.square(means - mean)).mean(0)
+    variance = (variances + jnp.square(means - mean)).mean(0)
+    if axis.name is not None:
+        # Squares around a common centre, so that a large mean costs no digits. The result does
+        # not depend on the centre, which spares the backward pass its all-reduce.
+        centre = axis.mean(lax.stop_gradient(mean))
+        offset = mean - centre
+        offset, square = axis.mean(jnp.stack([offset, variance + jnp.square(offset)]))
+        mean, variance = centre + offset, square - jnp.square(offset)
+    count *= axis.size()
+    return Moments(mean, variance, variance * (count / max(count - 1, 1)))

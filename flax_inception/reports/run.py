@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from html import escape
-from typing import Protocol
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -16,9 +15,10 @@ from PIL import Image
 
 from ..data.images import UnreadableImage
 from ..data.sources import Source
+from ..inference.scoring import ExampleScores
 from ..weights.run import Description
 
-MOST_CLASSES, MOST_MISTAKES, THUMBNAIL = 20, 24, 128
+MAX_CLASSES, MAX_MISTAKES, THUMBNAIL = 20, 24, 128
 STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
 img { max-width: 100% }
@@ -31,34 +31,20 @@ small { color: #666 }
 """
 
 
-class Predictions(Protocol):
-    """Arrays with one entry for each held-out example."""
-
-    @property
-    def indices(self) -> np.ndarray: ...
-    @property
-    def labels(self) -> np.ndarray: ...
-    @property
-    def predictions(self) -> np.ndarray: ...
-    @property
-    def confidences(self) -> np.ndarray: ...
-    @property
-    def losses(self) -> np.ndarray: ...
-
-
 def run_report(
     name: str,
     description: Description,
     records: Sequence[Mapping[str, float]],
-    scores: Predictions,
+    scores: ExampleScores,
     held_out: Source,
 ) -> str:
     """The curves, the confusion matrix, the worst mistakes and the settings."""
     classes = [escape(label) for label in description.labels]
     accuracy = np.mean(scores.predictions == scores.labels)
+    origin = {f"{what} from": where for what, where in description.origin.items() if where}
     settings = "".join(
-        f"<tr><th>{escape(key)}<td>{escape(json.dumps(value))}"
-        for key, value in (description.options | description.settings).items()
+        f"<tr><th>{escape(key)}<td>{escape(json.dumps(value, ensure_ascii=False))}"
+        for key, value in (origin | description.options | description.settings).items()
     )
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{escape(name)}: training report</title>
@@ -77,8 +63,10 @@ def _curves(records: Sequence[Mapping[str, float]]) -> str:
         "Accuracy": {"training batch": "accuracy", "held out": "held_out_top1"},
         "Learning rate": {"": "learning_rate"},
     }
+    if not any("learning_rate" in record for record in records):  # a user's optimiser has its own
+        del panels["Learning rate"]
     figure = Figure(figsize=(11, 3.2), layout="constrained")
-    for axes, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    for axes, (title, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for label, key in lines.items():
             points = [(record["step"], record[key]) for record in records if key in record]
             marker = "o" if label == "held out" or len(points) == 1 else ""
@@ -93,20 +81,20 @@ def _curves(records: Sequence[Mapping[str, float]]) -> str:
             axes.legend(frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=130)
-    return _inline(picture, "Loss, accuracy and learning rate by step")
+    return _inline(picture, f"{', '.join(panels)}, by step")
 
 
-def _confusion(scores: Predictions, classes: Sequence[str]) -> str:
+def _confusion(scores: ExampleScores, classes: Sequence[str]) -> str:
     """A table, so that names in any script stay text. It shows the most confused classes."""
     counts = Counter(zip(scores.labels.tolist(), scores.predictions.tolist(), strict=True))
     totals = np.bincount(scores.labels, minlength=len(classes))
     shown, note = list(range(len(classes))), ""
-    if len(classes) > MOST_CLASSES:
+    if len(classes) > MAX_CLASSES:
         confused = [
             label for pair, _ in counts.most_common() if len(set(pair)) > 1 for label in pair
         ]
-        shown = sorted(list(dict.fromkeys(confused + shown))[:MOST_CLASSES])
-        note = f" These {MOST_CLASSES} of the {len(classes):,} classes are the most often confused."
+        shown = sorted(list(dict.fromkeys(confused + shown))[:MAX_CLASSES])
+        note = f" These {MAX_CLASSES} of the {len(classes):,} classes are the most often confused."
 
     def cell(truth: int, guess: int) -> str:
         count = counts[truth, guess]
@@ -135,11 +123,11 @@ def _confusion(scores: Predictions, classes: Sequence[str]) -> str:
 
 
 def _mistakes(
-    scores: Predictions, classes: Sequence[str], held_out: Source, white: float | None
+    scores: ExampleScores, classes: Sequence[str], held_out: Source, white: float | None
 ) -> str:
     wrong = np.flatnonzero(scores.predictions != scores.labels)
     figures = []
-    for row in wrong[np.argsort(-scores.losses[wrong], kind="stable")][:MOST_MISTAKES]:
+    for row in wrong[np.argsort(-scores.losses[wrong], kind="stable")][:MAX_MISTAKES]:
         index = int(scores.indices[row])
         figures.append(
             f"<figure>{_picture(held_out, index, white)}<figcaption>"

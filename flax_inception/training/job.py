@@ -23,12 +23,13 @@ from ..runtime import check_not_forked
 from ..weights.run import Description
 from ..weights.storage import locate, write_whole, writing_to
 from . import hosts
-from .devices import fit_to_devices, most_cpu_devices
+from .devices import fit_to_devices
 from .folder import REPORT, claimed, recorded_run
-from .loop import Intervals, Loop, evaluation_interval
-from .plan import Plan, default_recipe, make_plan
+from .loop import Intervals, Loop
+from .plan import Plan
+from .planning import default_recipe, make_plan
 from .progress import Progress
-from .recipes import BACKBONE_RATE, Recipe, named_recipe
+from .recipes import BACKBONE_RATE, OPTIMISER_SETTINGS, Recipe, named_recipe
 
 Location = str | os.PathLike[str]
 
@@ -59,17 +60,41 @@ def train(
     evaluate_every: int | None = None,
     checkpoint_every: int = 1000,
     quiet: bool = False,
+    profile: bool = False,
+    weights_origin: Location | None = None,
     **settings: Any,
 ) -> TrainingResult:
     """Train `model` on `data` in the run folder `out`, or resume the run that is there.
 
-    `model` is an architecture's name or any Flax module from images to logits. `weights` is a
-    model to fine-tune. `settings` override the fields of the recipe, which by default suits the
-    data. After SIGTERM or Ctrl-C it saves, then raises `SystemExit` or `KeyboardInterrupt`.
+    After SIGTERM or Ctrl-C it saves, then raises `SystemExit` or `KeyboardInterrupt`.
+
+    Args:
+        model: An architecture's name, or any Flax module from images to logits.
+        data: `digits`, `synthetic`, `tfds:NAME`, a folder or a `Dataset`.
+        out: The run folder; by default `runs/MODEL-DATA`.
+        recipe: A recipe or its name; by default one that suits the data.
+        weights: A tag, run, weights file or `Model` to fine-tune.
+        devices: How many of this host's devices to use.
+        log_every: Steps between logged metrics.
+        evaluate_every: Steps between evaluations; by default as suits the run's length.
+        checkpoint_every: Steps between checkpoints, besides those at evaluations.
+        quiet: Show no progress.
+        profile: Write a JAX trace of a few steps to the run's `tensorboard` folder.
+        weights_origin: Where a `Model` given as `weights` came from, for `run.json` to record.
+        **settings: Fields of the recipe to override. `optimiser` may be any Optax transformation,
+            which is used without the recipe's rate, schedule, weight decay and clipping.
+
+    Returns:
+        The final model and its held-out scores.
+
+    Example:
+        >>> fi.train("googlenet_bn", "digits", "runs/lamb", optimiser=optax.lamb(1e-2)).top1
     """
     check_not_forked()
     _check_counts(log_every=log_every, checkpoint_every=checkpoint_every)
     _check_counts(optional=True, devices=devices, evaluate_every=evaluate_every)
+    if not isinstance(profile, bool):
+        raise UserError(f"profile must be True or False, not {profile!r}.")
     if not isinstance(model, str | nn.Module | None):
         raise UserError(f"model must be an architecture's name or a Flax module, not {model!r}.")
     if not isinstance(recipe, str | Recipe | None):
@@ -79,6 +104,7 @@ def train(
     tuning = weights is not None and recipe in (None, "fine_tune")
     recipe = named_recipe(recipe) if isinstance(recipe, str) else recipe
     dataset = open_dataset(data)
+    origin = {"data": _origin(data), "weights": _origin(weights_origin or weights)}
     if weights is not None and not isinstance(weights, Model):
         weights = load(weights)
     recipe = recipe or default_recipe(model, data, dataset, weights)
@@ -92,8 +118,8 @@ def train(
     if tuning and not (chosen_rate or recipe.freeze or recipe.train_batch_norm or format_1):
         recipe = replace(recipe, learning_rate=BACKBONE_RATE)
     plan = make_plan(model, dataset, recipe, weights, options, format_1)
-    plan, devices = _on_devices(plan, recorded, devices, chosen_batch)
-    every = Intervals(log_every, evaluate_every or evaluation_interval(plan), checkpoint_every)
+    plan, devices = _on_devices(replace(plan, origin=origin), recorded, devices, chosen_batch)
+    every = Intervals(log_every, evaluate_every or plan.evaluation_interval, checkpoint_every)
     progress = Progress(plan.steps, quiet or not hosts.is_first())
     description = plan.describe()
 
@@ -104,15 +130,18 @@ def train(
             f"{plan.steps:,} steps of {plan.recipe.batch_size} on "
             f"{devices * jax.process_count()} x {jax.default_backend()}."
         )
+        unused = [name for name in OPTIMISER_SETTINGS if settings.get(name) is not None]
+        if unused and recipe.custom_optimiser:
+            progress.warn(f"The optimiser is used as it is, without {', '.join(unused)}.")
         if left_out := plan.splits.left_out:
             progress.say(f"Held-out images left out, since training has them too: {left_out:,}.")
         loop = Loop(plan, devices, folder, every, progress)
-        variables, scores = loop.finish()
-        if loop.journal:
+        variables, scores = loop.finish(profile)
+        if loop.metrics:
             from ..reports.run import run_report  # matplotlib is slow to import
 
             page = run_report(
-                name, description, loop.journal.records, scores, plan.dataset.held_out
+                name, description, loop.metrics.records, scores, plan.dataset.held_out
             )
             with writing_to(folder):
                 write_whole(folder / REPORT, page.encode(errors="replace"))
@@ -120,7 +149,7 @@ def train(
 
     own_module = None if description.architecture else plan.module
     trained = Model.from_stored(description.with_variables(variables), own_module)
-    unreadable = tuple(sorted(loop.unreadable))
+    unreadable = tuple(sorted(loop.inputs.unreadable))
     return TrainingResult(
         trained, folder, **scores.summary(), unreadable=unreadable, left_out=left_out
     )
@@ -137,6 +166,15 @@ def _name(model: str | nn.Module) -> str:
     return model if isinstance(model, str) else models.describe(model)[0] or type(model).__name__
 
 
+def _origin(source: Any) -> str | None:
+    """A name or an absolute path. An object that was made in Python has neither."""
+    if not isinstance(source, str | os.PathLike):
+        return None if source is None else f"a {type(source).__name__} in Python"
+    path = Path(source).expanduser()
+    is_name = source in ("digits", "synthetic") or not os.path.exists(path)  # noqa: PTH110
+    return os.fspath(source) if is_name else str(path.resolve())
+
+
 def _on_devices(
     plan: Plan, recorded: Description | None, devices: int | None, chosen_batch: bool
 ) -> tuple[Plan, int]:
@@ -144,8 +182,7 @@ def _on_devices(
     recipe = plan.recipe
     if recorded and not chosen_batch and recorded.settings["requested_batch"] == recipe.batch_size:
         recipe, chosen_batch = replace(recipe, batch_size=recorded.settings["batch_size"]), True
-    most = most_cpu_devices(plan.module, plan.preprocessing.shape, recipe)
-    batch, devices = fit_to_devices(recipe, devices, chosen=chosen_batch, most_cpus=most)
+    batch, devices = fit_to_devices(recipe, devices, chosen=chosen_batch)
     return replace(plan, recipe=replace(recipe, batch_size=batch)), devices
 
 
@@ -153,16 +190,14 @@ def _on_devices(
 def _within_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not (
-            isinstance(error, MemoryError)
-            or re.search("(?i)out of memory|RESOURCE_EXHAUSTED", str(error))
-        ):
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either
+        exhausted = re.search("(?i)out of memory|RESOURCE_EXHAUSTED", str(error))
+        if isinstance(error, UserError) or not (exhausted or isinstance(error, MemoryError)):
             raise
         raise UserError(
             f"There is not enough memory for batches of {plan.recipe.batch_size:,} at "
             f"{plan.preprocessing.size:,} pixels. Lower --batch-size or --image-size, "
-            "or run each batch in parts with --accumulate."
+            "or use gradient accumulation with --accumulate."
         ) from error
 
 

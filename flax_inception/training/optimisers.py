@@ -1,19 +1,27 @@
 """A recipe's schedule and optimiser, from Optax."""
 
+from itertools import groupby
+
+import jax
 import optax
 
-from .packing import KERNELS, Buffers
 from .recipes import Recipe
 
 
-def schedule(recipe: Recipe, examples: int) -> optax.Schedule:
-    """The learning rate at each step of a run over a training split of `examples` images."""
+def schedule(recipe: Recipe, examples: int) -> optax.Schedule | None:
+    """The learning rate at each step of a run over a training split of `examples` images.
+
+    A user's own optimiser keeps its rate to itself."""
+    if recipe.custom_optimiser:
+        return None
     rate, steps = recipe.learning_rate, recipe.total_steps(examples)
     warmup = int(recipe.warmup * steps)
     if recipe.staircase:
         factor, epochs = recipe.staircase
         interval = max(1, round(epochs * examples / recipe.batch_size))
         decay = optax.exponential_decay(rate, interval, factor, staircase=True)
+    elif recipe.polynomial:
+        decay = optax.polynomial_schedule(rate, 0.0, recipe.polynomial, steps - warmup)
     else:
         decay = optax.cosine_decay_schedule(rate, steps - warmup)
     if not warmup:
@@ -22,15 +30,35 @@ def schedule(recipe: Recipe, examples: int) -> optax.Schedule:
     return optax.join_schedules([rise, decay], [warmup])
 
 
-def optimiser(recipe: Recipe, rate: optax.Schedule) -> optax.GradientTransformation:
-    def kernels(buffers: Buffers) -> dict[str, bool]:
-        return {name: name == KERNELS for name in buffers}
-
+def optimiser(recipe: Recipe, examples: int) -> optax.GradientTransformation:
+    """Checkpoints name an optimiser's state by its place in these chains, so they must stay."""
+    if not isinstance(recipe.optimiser, str):
+        return recipe.optimiser
+    rate, decay = schedule(recipe, examples), recipe.weight_decay
+    l2 = optax.add_decayed_weights(decay, _kernels)
+    updates = {
+        "sgd": [l2, optax.sgd(rate, momentum=0.9)],
+        # As Inception-v3 was trained.
+        "rmsprop": [l2, optax.rmsprop(rate, 0.9, eps=1.0, initial_scale=1.0, momentum=0.9)],
+        "adamw": [optax.adamw(rate, weight_decay=decay, mask=_kernels)],
+        "lamb": [optax.lamb(rate, weight_decay=decay, mask=_kernels)],
+        "lars": [optax.lars(rate, decay, weight_decay_mask=_kernels, trust_ratio_mask=_kernels)],
+    }
     clip = optax.clip_by_global_norm(recipe.clip) if recipe.clip else optax.identity()
-    if recipe.optimiser == "adamw":
-        return optax.chain(clip, optax.adamw(rate, weight_decay=recipe.weight_decay, mask=kernels))
-    if recipe.optimiser == "sgd":
-        update = optax.sgd(rate, momentum=0.9)
-    else:  # as Inception-v3 was trained
-        update = optax.rmsprop(rate, 0.9, eps=1.0, initial_scale=1.0, momentum=0.9)
-    return optax.chain(clip, optax.add_decayed_weights(recipe.weight_decay, kernels), update)
+    return optax.chain(clip, *updates[recipe.optimiser])
+
+
+def state_structure(opt_state: optax.OptState) -> str:
+    """The types of an optimiser's state, outermost first, such as `ScaleByAdamState EmptyState`."""
+
+    def names(node: jax.tree_util.PyTreeDef) -> list[str]:
+        kind = (node.node_data() or (tuple,))[0]
+        own = [] if kind in (tuple, list, dict, type(None)) else [kind.__name__]
+        return own + [name for child in node.children() for name in names(child)]
+
+    return " ".join(name for name, _ in groupby(names(jax.tree.structure(opt_state))))
+
+
+def _kernels(params: optax.Params) -> optax.Params:
+    """Weight decay leaves biases and scales alone."""
+    return jax.tree.map(lambda x: x.ndim > 1, params)

@@ -1,15 +1,21 @@
 """Recipes: everything that decides what a run learns, as one typed value."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
+import optax
 
 from ..data.augmentation import PAPER, Augmentation
 from ..errors import UserError
 from ..models import OPTIONS
+
+OptimiserName = Literal["sgd", "rmsprop", "adamw", "lamb", "lars"]
+# What a user's own optimiser does without.
+OPTIMISER_SETTINGS = ("learning_rate", "warmup", "staircase", "polynomial", "weight_decay", "clip")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,18 +34,19 @@ class Recipe:
     batch_size: int = 64  # over all devices and hosts
     seed: int = 0
 
-    optimiser: Literal["sgd", "rmsprop", "adamw"] = "adamw"
+    optimiser: OptimiserName | optax.GradientTransformation = "adamw"
     learning_rate: float = 1e-3
     warmup: float = 0.05  # the share of the run over which the rate rises
-    staircase: tuple[float, float] | None = None  # (factor, every so many epochs); else a cosine
+    staircase: tuple[float, float] | None = None  # (factor, every so many epochs)
+    polynomial: float | None = None  # the power of a decay to zero; without either, a cosine
     weight_decay: float = 0.05  # of kernels only
     clip: float | None = None  # the largest global norm of the gradient
     label_smoothing: float = 0.1
     aux_weight: float = 0.3
-    averaging: float | None = None  # the decay of a moving average of the weights
+    averaging: float | None = None  # the decay of an EMA of the weights
 
     precision: Literal["float32", "bfloat16", "float64"] = "float32"
-    accumulate: int = 1  # each batch goes through the network in this many parts
+    accumulate: int = 1  # gradient accumulation: the microbatches in each batch
     norm_group: int | None = None  # so many devices share batch statistics; by default all
     freeze: bool = False  # train the classifier alone
     train_batch_norm: bool | None = None  # by default, pretrained weights keep their statistics
@@ -52,14 +59,25 @@ class Recipe:
             if get_origin(setting.type) is Literal and value not in choices:
                 raise UserError(f"{setting.name} must be one of {', '.join(choices)}, not {value}.")
             holds, wording = _LIMITS.get(setting.name, (lambda _: True, None))
-            if not (_has_type(value, setting.type) and (value is None or holds(value))):
+            if not _is_valid(value, setting, holds):
                 raise UserError(f"{setting.name} must be {wording}, not {value!r}.")
+        if self.staircase and self.polynomial:
+            raise UserError("Give the rate a staircase or a polynomial, not both.")
         object.__setattr__(self, "options", dict(self.options))
         object.__setattr__(self, "staircase", self.staircase and tuple(self.staircase))
 
     @property
     def updates_statistics(self) -> bool:
         return not self.freeze if self.train_batch_norm is None else self.train_batch_norm
+
+    @property
+    def custom_optimiser(self) -> bool:
+        """Whether the optimiser is an Optax transformation, which is used as it is."""
+        return not isinstance(self.optimiser, str)
+
+    @property
+    def param_dtype(self) -> np.dtype:
+        return np.dtype(np.float64 if self.precision == "float64" else np.float32)
 
     def total_steps(self, examples: int) -> int:
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)
@@ -74,8 +92,16 @@ class Recipe:
             raise UserError("Give the run's length in epochs or in steps, not both.")
         if "epochs" in changes:
             changes["steps"] = None
+        if changes.keys() & {"staircase", "polynomial"}:
+            changes = {"staircase": None, "polynomial": None} | changes
         changed = replace(self, **changes)
         return replace(changed, options=self.options | changed.options)
+
+
+def _is_valid(value: Any, setting: Field[Any], holds: Callable[[Any], bool]) -> bool:
+    if setting.name == "optimiser":  # known by its methods, as `optax.MultiSteps` has no base class
+        return holds(value)
+    return _has_type(value, setting.type) and (value is None or holds(value))
 
 
 def _has_type(value: Any, annotation: Any) -> bool:
@@ -85,6 +111,13 @@ def _has_type(value: Any, annotation: Any) -> bool:
     kind = get_origin(annotation) or annotation
     allowed = {float: int | float, tuple: tuple | list, Literal: str}.get(kind, kind)
     return isinstance(value, allowed) and isinstance(value, bool) == (kind is bool)
+
+
+def _is_optimiser(value: Any) -> bool:
+    if isinstance(value, str):
+        return value in get_args(OptimiserName)
+    methods = (getattr(value, name, None) for name in ("init", "update"))
+    return all(map(callable, methods)) and not isinstance(value, type)
 
 
 def _is_staircase(value: Any) -> bool:
@@ -98,7 +131,7 @@ _COUNT = (lambda x: x > 0, "a whole number above 0")
 _POSITIVE = (lambda x: 0 < x < math.inf, "above 0")
 _LIMITS: dict[str, Any] = {
     **dict.fromkeys(["image_size", "steps", "batch_size", "accumulate", "norm_group"], _COUNT),
-    **dict.fromkeys(["epochs", "learning_rate", "clip", "white"], _POSITIVE),
+    **dict.fromkeys(["epochs", "learning_rate", "polynomial", "clip", "white"], _POSITIVE),
     **dict.fromkeys(["freeze", "train_batch_norm"], (lambda _: True, "True or False")),
     **dict.fromkeys(["weight_decay", "aux_weight"], (lambda x: 0 <= x < math.inf, "at least 0")),
     **dict.fromkeys(
@@ -108,6 +141,11 @@ _LIMITS: dict[str, Any] = {
     "staircase": (
         _is_staircase,
         "a factor up to 1 and the epochs between its uses, as in (0.1, 30)",
+    ),
+    "optimiser": (
+        _is_optimiser,
+        f"one of {', '.join(get_args(OptimiserName))}, or from Python an Optax transformation "
+        "such as optax.lamb(1e-3)",
     ),
     "seed": (lambda x: 0 <= x < 2**31, f"a whole number from 0 to {2**31 - 1}"),
     "model": (bool, "an architecture's name"),
@@ -142,6 +180,17 @@ RECIPES = {
         weight_decay=1e-4,
         clip=5.0,
         freeze=True,
+    ),
+    # ResNet-50's settings on 128 TPU cores, from tensorflow/tpu (models/official/resnet).
+    "large_batch": Recipe(
+        epochs=91,
+        batch_size=16_384,
+        optimiser="lars",
+        learning_rate=25.0,
+        warmup=5 / 91,
+        polynomial=2.0,
+        weight_decay=1e-4,
+        precision="bfloat16",
     ),
     # The paper leaves out its rate, batch, weight decay and length. These four are our choice.
     "googlenet": Recipe(

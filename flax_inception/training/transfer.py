@@ -11,21 +11,20 @@ from ..inference.classes import match_classes, match_names
 from ..inference.classifier import class_logits
 from ..inference.model import Model
 from ..weights.labels import ClassNumbers
-from .packing import Tree
 from .plan import Plan
-from .step import Learner
+from .state import Tree
 
 
-def first_variables(plan: Plan, learner: Learner) -> Tree:
+def first_variables(plan: Plan) -> Tree:
     if plan.pretrained is None:
-        return learner.initialise(plan.recipe.seed)
+        return plan.initialise(plan.recipe.seed)
     model, classes = plan.pretrained, plan.dataset.classes
     columns = _head_columns(model, plan.dataset)
     same_classes = columns == list(range(len(model.labels)))
     known, variables, new = flatten_dict(dict(model.variables)), {}, []
-    for path, wanted in flatten_dict(learner.shapes).items():
+    for path, wanted in flatten_dict(plan.shapes).items():
         in_auxiliary = path[1].lower().startswith("aux")
-        if path[1] == learner.classifier:
+        if path[1] == getattr(plan.module, "classifier", None):
             variables[path] = _head(known.get(path), columns, wanted.shape)
         elif in_auxiliary and wanted.shape[-1] == len(classes) and not same_classes:
             new.append(path)  # what it knows is about other classes, or in another order
@@ -39,7 +38,7 @@ def first_variables(plan: Plan, learner: Learner) -> Tree:
                 "Fine-tune the network with the options that it was trained with."
             )
     if new:
-        initial = flatten_dict(learner.initialise(plan.recipe.seed))
+        initial = flatten_dict(plan.initialise(plan.recipe.seed))
         variables |= {path: initial[path] for path in new}
     return unflatten_dict(variables)
 

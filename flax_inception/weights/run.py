@@ -32,9 +32,11 @@ class Description:
     settings: dict[str, Any]
     trained_on: Provenance = field(default_factory=Provenance)
     format: int = FORMAT
+    # Where the data and the starting weights lay at the start. Both may move, so it is only a note.
+    origin: dict[str, str | None] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        """The fields of `run.json`, without its checksums."""
+        """The fields of `run.json` that a resumed run must repeat."""
         fields = {
             "format": self.format,
             "architecture": self.architecture,
@@ -78,7 +80,8 @@ def read_run(path: str | os.PathLike[str]) -> StoredModel:
 def write_description(folder: epath.Path, description: Description) -> None:
     """`run.json` comes first, since it is what marks the folder as ours."""
     provenance = json.dumps(description.trained_on.to_json()).encode()
-    fields = description.to_json() | {"trained_on": hashlib.sha256(provenance).hexdigest()}
+    digest = hashlib.sha256(provenance).hexdigest()
+    fields = description.to_json() | {"origin": description.origin, "trained_on": digest}
     write_whole(folder / DESCRIPTION, json.dumps(with_checksum(fields), indent=2).encode())
     write_whole(folder / PROVENANCE, provenance)
 
@@ -94,6 +97,7 @@ def read_description(folder: epath.Path, *, provenance: bool = True) -> Descript
             tuple(_typed(fields, "labels", list)),
             _typed(fields, "settings", dict),
             format=fields["format"],
+            origin=dict(fields.get("origin", {})),
         )
         if not all(isinstance(label, str) for label in description.labels):
             raise TypeError("a label is not a string")

@@ -5,9 +5,9 @@ from PIL import Image
 
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.data.sources import Pictures
+from flax_inception.inference.scoring import ExampleScores
 from flax_inception.reports import run
 from flax_inception.reports.run import run_report
-from flax_inception.training.evaluation import Scores
 from flax_inception.weights.run import Description
 
 RECORDS = [
@@ -18,7 +18,9 @@ RECORDS = [
 
 def report(classes, labels, predictions, photos=None):
     rows, labels = np.arange(len(labels)), np.array(labels)
-    scores = Scores(rows, labels, np.array(predictions), np.full(len(rows), 0.9), 1.0 * rows, None)
+    scores = ExampleScores(
+        rows, labels, np.array(predictions), np.full(len(rows), 0.9), 1.0 * rows, None
+    )
     pictures = Pictures(photos or np.zeros((len(rows), 4, 4, 1), np.uint8), labels)
     description = Description("lenet", {}, Preprocessing(4), tuple(classes), {"module": "<i>"})
     return run_report("lenet", description, RECORDS, scores, pictures)

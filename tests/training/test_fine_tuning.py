@@ -12,9 +12,8 @@ from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.inference.load import load
 from flax_inception.training.job import train
-from flax_inception.training.plan import make_plan
+from flax_inception.training.planning import make_plan
 from flax_inception.training.recipes import Recipe
-from flax_inception.training.step import Learner
 from flax_inception.training.transfer import first_variables
 from flax_inception.weights.labels import ClassNumbers
 from tests.training.toys import Toy, metrics_of, random_batches, started, trained, write_pictures
@@ -28,8 +27,7 @@ def finished(tmp_path_factory):
 
 def first(model, data="digits", **options):
     plan = make_plan(None, open_dataset(data), Recipe(), model, options)
-    learner = Learner(plan.module, plan.recipe, plan.preprocessing, examples=64)
-    return plan.module, first_variables(plan, learner)
+    return plan.module, first_variables(plan)
 
 
 @pytest.mark.parametrize("freeze", [True, False])
@@ -70,12 +68,10 @@ def test_kept_statistics_are_used_in_the_step_and_dropout_still_drops(network):
     ((images, labels),) = batches = random_batches(1)
     for dropout in 0.0, 0.5:
         module = network(dropout=dropout)
-        replicas, state = started(module, 2, train_batch_norm=False, label_smoothing=0.0)
-        logits = module.apply(
-            replicas.learner.unpack(state.weights), images / np.float32(127.5) - 1
-        )
+        parallel, state = started(module, 2, train_batch_norm=False, label_smoothing=0.0)
+        logits = module.apply(state.variables, images / np.float32(127.5) - 1)
         inference = float(-jax.nn.log_softmax(logits)[np.arange(8), labels].mean())
-        (loss,) = trained(replicas, state, batches)[1]
+        (loss,) = trained(parallel, state, batches)[1]
         assert (loss == pytest.approx(inference, rel=1e-5)) == (not dropout)
 
 

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 from flax_inception.errors import UserError
 from flax_inception.training.folder import claimed
 from flax_inception.training.job import train
-from flax_inception.training.journal import Journal, read_metrics
+from flax_inception.training.metric_writer import MetricWriter, read_metrics
 from flax_inception.weights import checkpoints, run, storage
 from tests.training.toys import GREY, metrics_of
 
@@ -25,9 +25,9 @@ def folder(tmp_path):
 
 
 def logged(folder, steps):
-    journal = Journal(folder, 0)
+    writer = MetricWriter(folder, 0)
     for step in steps:
-        journal.add({"step": step, "loss": step / 4, "time": 0.0})
+        writer.add({"step": step, "loss": step / 4, "time": 0.0})
 
 
 def losses_in_tensorboard(folder):
@@ -89,7 +89,7 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(folder, monkeypatch):
 
 def test_both_logs_forget_the_steps_that_run_again(folder):
     logged(folder, range(5))
-    Journal(folder, 2)
+    MetricWriter(folder, 2)
     assert losses_in_tensorboard(folder) == metrics_of(folder) == [(0, 0), (1, 0.25), (2, 0.5)]
     logged(folder, [0])
     assert losses_in_tensorboard(folder) == metrics_of(folder) == [(0, 0)]
@@ -97,11 +97,11 @@ def test_both_logs_forget_the_steps_that_run_again(folder):
 
 def test_amending_replaces_the_record_of_the_same_step(folder):
     logged(folder, [1, 2])
-    journal = Journal(folder, 2)
+    writer = MetricWriter(folder, 2)
     for step in (2, 3):
-        journal.amend({"step": step, "loss": 7.0, "time": 0.0})
+        writer.amend({"step": step, "loss": 7.0, "time": 0.0})
     assert losses_in_tensorboard(folder) == metrics_of(folder) == [(1, 0.25), (2, 7), (3, 7)]
-    assert journal.records == read_metrics(folder)
+    assert writer.records == read_metrics(folder)
 
 
 def test_what_is_not_ours_in_the_logs_is_kept_and_does_no_harm(folder):
@@ -112,7 +112,7 @@ def test_what_is_not_ours_in_the_logs_is_kept_and_does_no_harm(folder):
     strange += b'{"step": 1, "time": 0, "loss": null}\n{"step": 1, "time": 0, "note": "a"}\n'
     with Path(folder, "metrics.jsonl").open("ab") as file:
         file.write(strange + b'{"step": 3, "lo')
-    assert Journal(folder, 2).records == read_metrics(folder)
+    assert MetricWriter(folder, 2).records == read_metrics(folder)
     assert metrics_of(folder) == [(1, 0.25), (2, 0.5)]
     assert (folder / "damaged" / "metrics.jsonl").read_bytes() == strange
     assert theirs.read_text() == "theirs"

@@ -3,6 +3,8 @@
 import json
 import shutil
 import signal
+from pathlib import Path
+from unittest import mock
 
 import chex
 import flax.linen as nn
@@ -10,15 +12,17 @@ import jax
 import numpy as np
 import pytest
 
+from flax_inception import cli
+from flax_inception.cli.train import _evaluate_command
 from flax_inception.data.augmentation import Augmentation
 from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.inference.load import load
-from flax_inception.training import loop
+from flax_inception.training import dispatch, inputs, loop
 from flax_inception.training.job import train
 from flax_inception.training.recipes import Recipe
 from flax_inception.weights import run
-from tests.training.toys import metrics_of
+from tests.training.toys import metrics_of, write_pictures
 
 SHORT = {"steps": 24, "batch_size": 32, "learning_rate": 0.02, "averaging": 0.9, "devices": 2}
 OFTEN = {"log_every": 1, "evaluate_every": 12}
@@ -111,10 +115,11 @@ def test_ctrl_c_saves_and_then_interrupts_the_caller(halfway, monkeypatch):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, usual)
-    assert steps_kept(halfway) == [12, 14]
+    first, stopped = steps_kept(halfway)
+    assert first == 12 and 14 <= stopped <= 14 + 2 * dispatch.MAX_QUEUED_STEPS
 
 
-@pytest.mark.parametrize("stage", ["_variables", "_evaluate"])
+@pytest.mark.parametrize("stage", ["_save", "_evaluate"])
 def test_a_signal_cuts_the_last_evaluation_short_and_resuming_makes_up_for_it(
     finished, halfway, monkeypatch, stage
 ):
@@ -166,10 +171,57 @@ def test_a_module_with_the_wrong_head_is_refused(tmp_path):
         train(Modeless(7), "digits", tmp_path)
 
 
-def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop.Loop, "finish", lambda _: jax.numpy.zeros(2**58).block_until_ready())
+def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    "exhaust",
+    [
+        lambda: jax.numpy.zeros(2**58).block_until_ready(),
+        lambda: fail(jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Error loading program")),
+        lambda: fail(ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer")),
+    ],
+)
+def test_a_batch_beyond_the_memory_gets_a_message(tmp_path, monkeypatch, exhaust):
+    monkeypatch.setattr(loop.Loop, "finish", lambda *_: exhaust())
     with pytest.raises(UserError, match=r"not enough memory for batches of 64.*--accumulate"):
         train(Modeless(), "digits", tmp_path)
+
+
+def test_a_buckets_quota_is_not_taken_for_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.Loop, "finish", lambda *_: fail(UserError("RESOURCE_EXHAUSTED: 429")))
+    with pytest.raises(UserError, match="429"):
+        train(Modeless(), "digits", tmp_path)
+
+
+def test_a_run_records_its_origins_and_writes_a_trace(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_pictures(tmp_path / "data")
+    shutil.copytree(finished.folder, "base")
+    options = "train --weights base --data data --out run --steps 3 --devices 1 --profile"
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main(options.split())
+    origin = json.loads(Path("run/run.json").read_text())["origin"]
+    assert origin == {"data": str(tmp_path / "data"), "weights": str(tmp_path / "base")}
+    (trace,) = Path("run/tensorboard/plugins/profile").glob("*/*.xplane.pb")
+    assert b"dot" in trace.read_bytes() and not list(finished.folder.rglob("*.xplane.pb"))
+    assert run.read_description(finished.folder).origin == {"data": "digits", "weights": None}
+
+
+def test_saves_decode_no_training_batch_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "train_batches", opened := mock.Mock(wraps=inputs.train_batches))
+    train("toy", "digits", tmp_path, **SHORT, checkpoint_every=3)
+    assert opened.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("processes", "backend", "start"), [(1, "tpu", "flax"), (4, "tpu", "JAX_PLATFORMS=cpu flax")]
+)
+def test_a_pods_suggestion_runs_on_one_worker(monkeypatch, processes, backend, start):
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert _evaluate_command("a run", "digits") == f"{start}-inception evaluate 'a run' digits"
 
 
 def test_the_default_batch_fits_any_devices_and_stays_when_they_change(tmp_path):

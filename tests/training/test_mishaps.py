@@ -1,7 +1,6 @@
 """What goes wrong around a run, and must not cost its work."""
 
 import signal
-import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +10,7 @@ from PIL import Image
 
 from flax_inception import cli
 from flax_inception.errors import UserError
-from flax_inception.training import loop
+from flax_inception.training import dispatch, inputs
 from flax_inception.training.job import train
 from flax_inception.weights import checkpoints
 from tests.training.toys import has_logged, metrics_of, wait_until, write_pictures
@@ -60,14 +59,14 @@ def test_a_run_saves_when_the_reader_of_its_progress_has_gone(launch, tmp_path):
 
 
 def test_the_logged_rate_is_the_loaders_when_that_is_the_limit(tmp_path, monkeypatch):
-    now, noted = [0.0], loop.Loop._noted
+    now, noted = [0.0], inputs.Inputs._noted
 
     def slowly(self, batch):
         now[0] += 1
         return noted(self, batch)
 
-    monkeypatch.setattr(loop.Loop, "_noted", slowly)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    monkeypatch.setattr(inputs.Inputs, "_noted", slowly)
+    monkeypatch.setattr(dispatch, "time", SimpleNamespace(monotonic=lambda: now[0]))
     train("toy", "digits", tmp_path, steps=160, batch_size=8, evaluate_every=160)
     rates = [rate for _, rate in metrics_of(tmp_path, "images_per_second")]
     assert np.median(rates) == pytest.approx(8, rel=0.1)

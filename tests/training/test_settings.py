@@ -7,15 +7,16 @@ from unittest import mock
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import pytest
 
 from flax_inception import cli, models
 from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.training import hosts
-from flax_inception.training.devices import fit_to_devices, most_cpu_devices
+from flax_inception.training.devices import fit_to_devices
 from flax_inception.training.job import train
-from flax_inception.training.plan import default_recipe, make_plan
+from flax_inception.training.planning import default_recipe, make_plan
 from flax_inception.training.recipes import RECIPES, Recipe
 
 
@@ -26,22 +27,6 @@ from flax_inception.training.recipes import RECIPES, Recipe
 def test_a_cpu_uses_the_most_devices_that_divide_the_batch(batch, devices, accumulate, expected):
     recipe = Recipe(batch_size=batch, accumulate=accumulate)
     assert fit_to_devices(recipe, devices, chosen=True) == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "settings", "devices"),
-    [
-        ("alexnet", {"batch_size": 16}, 1),
-        ("alexnet", {"batch_size": 64}, 4),
-        ("alexnet", {"batch_size": 16, "freeze": True}, 4),
-        ("vgg16", {"batch_size": 16}, 4),
-        ("lenet", {"batch_size": 4}, 4),
-    ],
-)
-def test_many_weights_and_little_work_take_fewer_cpu_devices(name, settings, devices):
-    module, recipe = models.create(name), Recipe(**settings)
-    most = most_cpu_devices(module, (module.image_size, module.image_size, module.channels), recipe)
-    assert fit_to_devices(recipe, None, chosen=True, most_cpus=most)[1] == devices
 
 
 def test_a_chosen_batch_that_does_not_divide_gets_the_nearest_that_do():
@@ -65,9 +50,10 @@ def test_a_recipes_batch_is_rounded_by_a_tenth_at_most(monkeypatch):
         *[{"steps": True}, {"batch_size": 8.5}, {"learning_rate": [0.1]}, {"seed": 1.0}],
         *[{"augmentation": {"flip": True}}, {"options": "wide"}, {"options": {"widht": 1}}],
         *[{"devices": "2"}, {"log_every": 2.5}, {"recipe": {}}, {"model": nn.Dense}],
+        *[{"optimiser": "adam"}, {"optimiser": optax.lamb}, {"profile": "yes"}],
         *[{"log_every": None}, {"checkpoint_every": None}],
     ],
-    ids=str,
+    ids=min,
 )
 def test_a_setting_of_the_wrong_type_is_refused(setting, tmp_path):
     with pytest.raises(UserError, match=f"^{min(setting)} must be"):

@@ -8,15 +8,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
 from flax_inception import cli, layers, models
 from flax_inception.data.preprocessing import Preprocessing
+from flax_inception.training.data_parallel import DataParallel, fetch
+from flax_inception.training.plan import Plan
 from flax_inception.training.recipes import Recipe
-from flax_inception.training.replicas import Replicas
-from flax_inception.training.step import Learner
 
 GREY = Preprocessing(8, crop_fraction=1.0, mean=(0.5,), std=(0.5,))
 
@@ -60,16 +61,20 @@ def write_pictures(folder, classes=("dark", "light"), each=10, seed=0):
 
 
 def started(module, devices, **settings):
-    """Replicas of `module` under a short recipe, and their first state on the host."""
+    """`module` on so many devices under a short recipe, and its first state on the host."""
     recipe = Recipe(batch_size=8, steps=8, optimiser="sgd", learning_rate=0.05).override(**settings)
-    learner = Learner(module, recipe, GREY, examples=64)
-    return Replicas(learner, devices), learner.first_state(learner.initialise(0), recipe.seed)
+    splits = SimpleNamespace(dataset=SimpleNamespace(train=range(64)))
+    plan = Plan(module, recipe, splits, GREY, None, recipe.batch_size)
+    return DataParallel(recipe, GREY, devices), fetch(plan.create_state(plan.initialise(0)))
 
 
-def trained(replicas, state, batches):
+def trained(parallel, state, batches):
     """The state after the batches, and each step's loss."""
-    state, metrics = replicas.train(replicas.replicate(state), replicas.stage(batches))
-    return replicas.fetch(state), replicas.fetch(metrics)[: len(batches), 0]
+    state, losses = parallel.replicate(state), []
+    for batch in batches:
+        state, metrics, _ = parallel.train_step(state, parallel.shard(batch))
+        losses.append(fetch(metrics["loss"]))
+    return fetch(state), np.array(losses)
 
 
 def metrics_of(folder, key="loss"):

@@ -73,7 +73,7 @@ def _backward(
         return ((passed - shift - centred * slope) * gain).astype(x.dtype)
 
     total, moment = (groups.sum(0) for groups in _in_one_pass(sums, x, gradient))
-    shift, slope = axis.gather(jnp.stack([total, moment * inverse**2]) / len(x)).mean(0)
+    shift, slope = axis.mean(jnp.stack([total, moment * inverse**2]) / len(x))
     return apart(for_input, x, gradient, shift, slope), moment * inverse, total
 
 

@@ -29,7 +29,7 @@ OUR_EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}")  # other writers add t
 SECONDS_BETWEEN_UPLOADS, GROWTH_BETWEEN_UPLOADS = 30, 1.1
 
 
-class Journal:
+class MetricWriter:
     """Starts from the checkpoint at `step`, and forgets later records: those steps run again."""
 
     def __init__(self, folder: epath.Path, step: int) -> None:

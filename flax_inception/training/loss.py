@@ -1,0 +1,42 @@
+"""The loss that training minimises."""
+
+from typing import Any
+
+import jax
+import optax
+from jax import Array
+
+from ..ops.dtypes import widen
+
+
+def classification_loss(
+    logits: Array,
+    labels: Array,
+    aux_logits: Any = (),
+    *,
+    label_smoothing: float = 0.0,
+    aux_weight: float = 0.3,
+) -> Array:
+    """The classifier's cross-entropy, plus a share of each auxiliary head's.
+
+    Args:
+        logits: `[N, classes]`.
+        labels: `[N]` class indices.
+        aux_logits: Any pytree of the auxiliary heads' logits, such as their sown collection.
+        label_smoothing: The share of each target that is spread over all classes.
+        aux_weight: What each auxiliary head's cross-entropy counts.
+
+    Returns:
+        The mean over the batch, in at least float32.
+
+    Example:
+        >>> loss_fn = functools.partial(fi.classification_loss, label_smoothing=0.1)
+        >>> state = fi.TrainState.create(net, variables, optax.adam(1e-3), loss_fn=loss_fn)
+    """
+    targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=widen(logits).dtype)
+    targets = optax.smooth_labels(targets, label_smoothing)
+    main, *auxiliary = (
+        optax.softmax_cross_entropy(widen(head), targets).mean()
+        for head in (logits, *jax.tree.leaves(aux_logits))
+    )
+    return main + aux_weight * sum(auxiliary)
