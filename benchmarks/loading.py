@@ -5,6 +5,9 @@
 FOLDER has a folder of JPEG files for each class. Both sides make uint8 batches of 224-pixel random
 crops, flipped and changed in brightness, contrast and saturation. torchvision is timed on Pillow
 and on its own tensor decoder, with a worker a core, and the faster one counts.
+
+With --gil it gives this process's processor time for each image that worker processes decode. NumPy
+copies the pixels without the GIL, so the rest of that time bounds how long the GIL is held.
 """
 
 import argparse
@@ -13,9 +16,13 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import deque
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
+from unittest import mock
 
+import numpy as np
 from race import ENVIRONMENT
 
 from flax_inception.runtime import cores
@@ -25,14 +32,14 @@ WARM_UP, BATCHES = 8, 100
 LOADERS = ("ours", "torchvision-pillow", "torchvision-tensor")
 
 
-def ours(folder, photometric):
+def ours(folder, photometric, batch=BATCH):
     from flax_inception.data.augmentation import PAPER
     from flax_inception.data.batches import train_batches
     from flax_inception.data.datasets import open_dataset
     from flax_inception.data.preprocessing import Preprocessing
 
     data, augmentation = open_dataset(folder), replace(PAPER, photometric=photometric)
-    return train_batches(data.train, Preprocessing(SIZE), augmentation, BATCH, seed=0)
+    return train_batches(data.train, Preprocessing(SIZE), augmentation, batch, seed=0)
 
 
 def torchvision(folder, photometric, tensors):
@@ -70,6 +77,23 @@ def rate(loader, folder, photometric):
     return BATCH * BATCHES / (time.perf_counter() - start)
 
 
+def own_time(folder, batch):
+    """Milliseconds of processor time an image in all of this process's threads, and in copying."""
+    copy, copying = np.copyto, []
+
+    def timed_copy(*arrays):
+        start = time.thread_time()
+        copy(*arrays)
+        copying.append(time.thread_time() - start)
+
+    with closing(ours(folder, 0.4, batch)) as batches, mock.patch("numpy.copyto", timed_copy):
+        deque(islice(batches, 1024 // batch), maxlen=0)
+        copying.clear()
+        start = time.process_time()
+        deque(islice(batches, 4096 // batch), maxlen=0)
+        return 1e3 * (time.process_time() - start) / 4096, 1e3 * sum(copying) / 4096
+
+
 def rates(folder, rounds=3, photometric=0.4):
     """Images a second, ours and torchvision's best: medians of processes that take turns."""
     found = {loader: [] for loader in LOADERS}
@@ -89,8 +113,14 @@ if __name__ == "__main__":
     parser.add_argument("folder")
     parser.add_argument("--photometric", type=float, default=0.4, help="0: crop and flip only")
     parser.add_argument("--only", choices=LOADERS, help="print this loader's rate alone")
+    parser.add_argument("--gil", action="store_true", help="what workers cost this process")
     arguments = parser.parse_args()
-    if arguments.only:
+    if arguments.gil:
+        os.environ.setdefault("FLAX_INCEPTION_WORKERS", "2")
+        for batch in (32, 512):
+            total, copying = own_time(arguments.folder, batch)
+            print(f"Batch {batch}: {total - copying:.3f} ms an image, and {copying:.3f} copying")
+    elif arguments.only:
         print(rate(arguments.only, arguments.folder, arguments.photometric))
     else:
         own, peer = rates(arguments.folder, photometric=arguments.photometric)

@@ -79,7 +79,8 @@ def write_cache(path: Any, rows: np.ndarray) -> bool:
     """Write to a local or a remote path, and say whether that worked."""
     np.savez(content := io.BytesIO(), version_1=rows)
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.exists():  # in a bucket, `mkdir` asks about the bucket itself
+            path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.getvalue())
         return True
     return False

@@ -21,6 +21,7 @@ from .sources import Source
 
 SPLITS = ("train", "val", "valid", "validation", "test", "testing")
 RECORDS_A_READ = 512
+OTHER_FILES = 1024
 FILES_A_SHARD = 4  # one descriptor on a disk, and about three in a bucket, by ArrayRecord's account
 
 
@@ -119,7 +120,7 @@ def _allow_open_files(count: int) -> None:
     import resource  # not on Windows, where `array_record` does not run either
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < (wanted := count + 1024):
+    if 0 < soft < (wanted := count + OTHER_FILES):
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
         )

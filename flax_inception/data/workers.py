@@ -108,7 +108,7 @@ class Workers:
                 "If memory ran out, set FLAX_INCEPTION_WORKERS to fewer of them, or to 0."
             ) from error
         slot = self._slots[index, place]
-        out[:] = slot["images"][: len(out)]
+        np.copyto(out, slot["images"][: len(out)])
         assert slot["number"] == number, "Grain read further ahead than it was asked to"
         return rest
 

@@ -47,6 +47,8 @@ class Lease:
             seen = self._read()
             if seen.value and seen.stamp.generation != first.stamp.generation:
                 raise _taken(self.folder)
+        # Without the permission to delete, a run would fail only at its first save.
+        self._store.write(f"{LEASE}-{self._holder.decode()}", None).result()
         if not self._swap(seen):
             raise _taken(self.folder)
 

@@ -157,10 +157,14 @@ def writing_to(folder: epath.Path) -> Iterator[None]:
     except UserError:
         raise
     except (OSError, ValueError) as error:
+        remedy = (
+            "Grant roles/storage.objectAdmin on the bucket"
+            if "PERMISSION_DENIED" in str(error) and not is_local(folder)
+            else "If the disk is full, free some space"
+        )
         raise UserError(
             f"Could not write to {folder}: {brief(root_cause(error))}. "
-            "Its complete checkpoints are intact. "
-            "If the disk is full, free some space; the same command then resumes."
+            f"Its complete checkpoints are intact. {remedy}; the same command then resumes."
         ) from error
 
 

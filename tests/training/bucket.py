@@ -1,11 +1,13 @@
 """A stand-in for a Cloud Storage bucket on loopback: the JSON API's calls on objects, no more."""
 
 import json
+import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 NAME = "stand-in"
 OBJECTS = f"/storage/v1/b/{NAME}/o"
@@ -24,8 +26,14 @@ class Bucket(ThreadingHTTPServer):
         self.allows = lambda method, name: True
 
     def environment(self):
-        """TensorStore takes the token before it would look for credentials or a metadata server."""
+        """With these, no client looks for credentials or a metadata server."""
         return {
+            "STORAGE_EMULATOR_HOST": f"http://{self.address}",  # gcsfs
+            "NO_GCE_CHECK": "true",
+            "GCSFS_NO_TELEMETRY": "true",
+            "FSSPEC_GCS": '{"token": "anon"}',
+            "CLOUD_STORAGE_EMULATOR_ENDPOINT": f"http://{self.address}",  # ArrayRecord
+            "GCE_METADATA_HOST": self.address,
             "TENSORSTORE_GCS_HTTP_URL": f"http://{self.address}",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "stand-in",
             "GCE_METADATA_ROOT": self.address,
@@ -49,16 +57,17 @@ class Bucket(ThreadingHTTPServer):
 
     def answer(self, method, path, query, body):
         """The status, the body and the object's generation."""
-        if not path.removeprefix("/upload").startswith(OBJECTS):
+        path = path.removeprefix("/upload").removeprefix("/download")
+        if not path.startswith(OBJECTS):
             self.other_requests.append(path)
             return 403, b"", 0
+        if query.get("uploadType") == "resumable":  # the content follows in one piece
+            return 200 if self.allows(method, query["name"]) else 403, b"", 0
         name = query.get("name") or unquote(path.removeprefix(OBJECTS)[1:])
         if not self.allows(method, name):
             return 403, b"", 0
         if not name:
-            low, high = query.get("startOffset", ""), query.get("endOffset", "\U0010ffff")
-            items = [self.metadata(name) for name in sorted(self.objects) if low <= name < high]
-            return 200, json.dumps({"items": items}).encode(), 0
+            return 200, json.dumps(self.listing(query)).encode(), 0
         generation, content = self.objects.get(name, (0, b""))
         if method != "POST" and not generation:
             return 404, b"", 0
@@ -70,11 +79,26 @@ class Bucket(ThreadingHTTPServer):
         if method == "DELETE":
             del self.objects[name]
             return 204, b"", 0
+        if query.get("alt") != "media":
+            return 200, json.dumps(self.metadata(name)).encode(), generation
         return 200, content, generation
+
+    def listing(self, query):
+        low, high = query.get("startOffset", ""), query.get("endOffset", "\U0010ffff")
+        prefix, items, folders = query.get("prefix", ""), [], set()
+        for name in sorted(self.objects):
+            if name.startswith(prefix) and low <= name < high:
+                first, slash, _ = name.removeprefix(prefix).partition("/")
+                if slash and query.get("delimiter"):
+                    folders.add(f"{prefix}{first}/")
+                else:
+                    items.append(self.metadata(name))
+        return {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)}
 
     def metadata(self, name):
         generation, content = self.objects[name]
-        return {"name": name, "generation": str(generation), "size": str(len(content))}
+        times = dict.fromkeys(("timeCreated", "updated"), "2026-01-01T00:00:00.000Z")
+        return {"name": name, "generation": str(generation), "size": str(len(content)), **times}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -83,16 +107,28 @@ class Handler(BaseHTTPRequestHandler):
 
     def handle_call(self):
         url, body = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
+        query = dict(parse_qsl(url.query))
+        if resumable := query.get("uploadType") == "resumable":
+            query["name"] = json.loads(body)["name"]
         with self.server.mutex:
-            call = self.command, url.path, dict(parse_qsl(url.query)), body
-            status, content, generation = self.server.answer(*call)
+            status, content, generation = self.server.answer(self.command, url.path, query, body)
         if status >= 400:
             content = json.dumps({"error": {"code": status}}).encode()
+        part = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if status == 200 and part:
+            size, start = len(content), int(part[1])
+            status, content = 206, content[start : int(part[2] or size) + 1]
         self.send_response(status)
+        if resumable:
+            target = f"{url.path}?{urlencode({'name': query['name']})}"
+            self.send_header("Location", f"http://{self.server.address}{target}")
+        if status == 206:
+            self.send_header("Content-Range", f"bytes {start}-{start + len(content) - 1}/{size}")
         self.send_header("Content-Length", str(len(content)))
         self.send_header("x-goog-generation", str(generation))
         self.end_headers()
-        self.wfile.write(content)
+        with suppress(ConnectionError):  # ArrayRecord hangs up once it has what it needs
+            self.wfile.write(content)
 
     do_GET = do_POST = do_DELETE = handle_call
 

@@ -1,23 +1,28 @@
-"""Runs in a bucket, through the real TensorStore and a stand-in server."""
+"""Runs in a bucket, through the real TensorStore, Orbax and gcsfs, and a stand-in server."""
 
 import json
+import subprocess
 import sys
 import threading
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import chex
 import numpy as np
 import pytest
+import tensorflow_datasets as tfds
 
 from flax_inception.data.augmentation import Augmentation
+from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
 from flax_inception.inference.load import load
-from flax_inception.training import journal, lock
+from flax_inception.training import lock, metric_writer
 from flax_inception.training.folder import resume_point
 from flax_inception.training.job import train
 from flax_inception.training.recipes import Recipe
 from flax_inception.weights import checkpoints, storage
+from tests.data.test_tfds import SmoothPhotos
 from tests.training.bucket import NAME, Bucket
 from tests.training.toys import metrics_of, wait_until
 
@@ -63,6 +68,57 @@ def save(folder, step, value):
 def steps_in(bucket, prefix):
     lines = bucket.contents(prefix)["/metrics.jsonl"].splitlines()
     return [record["step"] for record in map(json.loads, lines) if "loss" in record]
+
+
+def prepared(bucket, tmp_path, monkeypatch, shards):
+    """TFDS data on the disk, and the address of its copy in the bucket."""
+    monkeypatch.setattr(SmoothPhotos, "splits", (("train", shards), ("validation", shards + 4)))
+    config = partial(tfds.download.DownloadConfig, num_shards=shards)
+    monkeypatch.setattr(tfds.download, "DownloadConfig", config)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    open_dataset("tfds:smooth_photos")
+    return bucket.upload(tmp_path / "tfds", "tfds")
+
+
+def test_a_fresh_run_reads_its_data_from_the_bucket_too(bucket, launch, tmp_path, monkeypatch):
+    """gcsfs reads TFDS's metadata, and ArrayRecord's own client the shards, also in a worker."""
+    in_bucket = prepared(bucket, tmp_path, monkeypatch, shards=4)
+    settings = SHORT | {"model": "toy", "data": "tfds:smooth_photos", "image_size": 8}
+    local = train(out=tmp_path / "run", **settings)
+
+    monkeypatch.setenv("TFDS_DATA_DIR", in_bucket)
+    monkeypatch.setenv("FLAX_INCEPTION_WORKERS", "1")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    process = launch(*flags, f"--out=gs://{NAME}/run")
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    chex.assert_trees_all_equal(load(f"gs://{NAME}/run").variables, local.model.variables)
+    assert steps_in(bucket, "run") == [1, 2, 3, 4, 5, 6]
+    assert "train.npz" in bucket.contents("tfds/smooth_photos/1.0.0/flax-inception-digests-")
+
+
+def test_a_read_only_buckets_shards_may_outnumber_the_open_files(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", prepared(bucket, tmp_path, monkeypatch, shards=60))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    bucket.allows = lambda method, _: method == "GET"
+    script = """
+import resource
+from flax_inception.data import tfds
+tfds.OTHER_FILES = 40
+resource.setrlimit(resource.RLIMIT_NOFILE, (40, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+data = tfds.read_tfds("smooth_photos")
+print(data.train.strata().sum(), sum(data.held_out[index][1] for index in range(60)) > 0)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], timeout=120)
+    assert printed == b"270 True\n"
+
+
+@pytest.mark.parametrize("refused", ["POST", "DELETE"])
+def test_a_missing_permission_stops_a_run_before_it_trains(bucket, refused):
+    bucket.allows = lambda method, _: method != refused
+    with pytest.raises(UserError, match=r"roles/storage\.objectAdmin") as refusal:
+        train("toy", "digits", f"gs://{NAME}/run", **SHORT)
+    assert "disk" not in str(refusal.value) and not bucket.objects
 
 
 def test_a_copied_run_loads_and_resumes_past_a_half_copied_checkpoint(bucket, tmp_path):
@@ -163,7 +219,7 @@ def test_a_killed_jobs_lease_expires(bucket, folder, quick_lease):
 
 def test_a_job_that_lost_its_lease_writes_nothing_more(bucket, folder, quick_lease):
     with lock.locked(folder), closing(checkpoints.CheckpointWriter(folder)) as writer:
-        log = journal.Journal(folder, 0)
+        log = metric_writer.MetricWriter(folder, 0)
         with bucket.mutex:
             bucket.put("run/.lease", b"another job")
             before = dict(bucket.objects)
@@ -177,19 +233,19 @@ def test_a_job_that_lost_its_lease_writes_nothing_more(bucket, folder, quick_lea
 
 
 def test_the_metrics_go_up_as_whole_objects(folder):
-    log = journal.Journal(folder, step=0)
+    log = metric_writer.MetricWriter(folder, step=0)
     for step in (1, 2, 3):
         log.add({"step": step, "loss": 0.5, "time": 0.0})
-    assert journal.read_metrics(folder) == []
+    assert metric_writer.read_metrics(folder) == []
     log.sync()
-    assert [record["step"] for record in journal.read_metrics(folder)] == [1, 2, 3]
+    assert [record["step"] for record in metric_writer.read_metrics(folder)] == [1, 2, 3]
 
 
 def test_the_uploads_add_up_to_a_multiple_of_the_log(folder, monkeypatch):
     sizes = []
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN_UPLOADS", -1)
-    monkeypatch.setattr(journal, "write_whole", lambda _, content: sizes.append(len(content)))
-    log = journal.Journal(folder, step=0)
+    monkeypatch.setattr(metric_writer, "SECONDS_BETWEEN_UPLOADS", -1)
+    monkeypatch.setattr(metric_writer, "write_whole", lambda _, content: sizes.append(len(content)))
+    log = metric_writer.MetricWriter(folder, step=0)
     for step in range(1, 1001):
         log.add({"step": step, "loss": 0.5, "time": 0.0})
     log.sync()
