@@ -20,6 +20,10 @@ def compare(
         float | None,
         Option(help="The largest relative error that agrees. [default: 1e-4; 1e-9 in float64]"),
     ] = None,
+    train: Annotated[
+        bool,
+        Option("--train", help="Also training mode, running statistics and gradients, in float64."),
+    ] = False,
     image_size: bulk.ImageSize = None,
     mean: bulk.Mean = None,
     std: bulk.Std = None,
@@ -35,7 +39,7 @@ def compare(
 
     loaded = bulk.open_model(model, image_size, mean, std, labels, white)
     comparison = comparing.compare(
-        loaded, images=images or None, precision=precision, tolerance=tolerance
+        loaded, images=images or None, precision=precision, tolerance=tolerance, train=train
     )
     print(comparison)
     if not comparison.agrees:

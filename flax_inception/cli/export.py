@@ -16,6 +16,13 @@ def export(
         Option(help="PyTorch's state dict, a serialised jax.export, or an ONNX graph."),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
+    self_contained: Annotated[
+        bool,
+        Option(
+            "--self-contained",
+            help="Put normalisation and labels in the ONNX graph, which then takes uint8 pixels.",
+        ),
+    ] = False,
     image_size: bulk.ImageSize = None,
     mean: bulk.Mean = None,
     std: bulk.Std = None,
@@ -34,5 +41,5 @@ def export(
     from ..inference.export import export
 
     loaded = bulk.open_model(model, image_size, mean, std, labels, white)
-    for path in export(loaded, out, format):
+    for path in export(loaded, out, format, self_contained=self_contained):
         print(path)

@@ -5,10 +5,11 @@ import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from ..errors import UserError
 from . import bulk
 
 
@@ -24,7 +25,19 @@ def predict(
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write a .csv table.")] = None,
     explain: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Also draw where the network looked, as .png, .svg or .pdf."),
+        Option(metavar="FILE", help="Also draw each image's Grad-CAM, as .png, .svg or .pdf."),
+    ] = None,
+    target: Annotated[
+        str | None,
+        Option(
+            "--class", metavar="NAME_OR_INDEX", help="What to explain. [default: the likeliest]"
+        ),
+    ] = None,
+    layer: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Where to explain. [default: the last with weights and a grid]"
+        ),
     ] = None,
     image_size: bulk.ImageSize = None,
     mean: bulk.Mean = None,
@@ -35,21 +48,24 @@ def predict(
     """Name what is in each image."""
     bulk.check_output(csv, ".csv")
     bulk.check_output(explain, ".png", ".svg", ".pdf")
+    if not explain and (target, layer) != (None, None):
+        raise UserError("--class and --layer choose what --explain draws. Add --explain FILE.png.")
+    if explain and others:
+        raise UserError("--explain takes a single network. Leave --ensemble out.")
 
     from .. import runtime
 
     runtime.setup()
 
-    from ..inference.explain import explainable
     from ..inference.inputs import as_source
-    from ..reports.explanation import check_drawable, draw_explanation
     from ..reports.text import csv_rows, printable
 
     source = as_source(images)
-    classifier = bulk.load_together(model, others, image_size, mean, std, labels, white)
+    classifier: Any = bulk.load_together(model, others, image_size, mean, std, labels, white)
     if explain:
-        check_drawable(explain, len(source))
-        explained = explainable(classifier)
+        from ..reports.explanation import FIGURE, check_drawable, draw_explanation
+
+        classes = check_drawable(classifier, len(source), target, layer, explain)
 
     with bulk.watching("Predicting") as watch:
         kept = []
@@ -71,7 +87,9 @@ def predict(
                 if explain:
                     kept.append((path, predictions))
         if explain and kept:
-            draw_explanation(explained, kept, explain)
+            paths, results = zip(*kept, strict=True)
+            figure = draw_explanation(classifier, as_source(paths), results, classes[:1], layer)
+            FIGURE.save(figure, explain)
 
 
 def _show(text: str, files_wanted: bool) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from html import escape
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
+from jax.extend.core import Jaxpr
 from jax.typing import DTypeLike
 
 from ..errors import UserError
@@ -49,28 +51,41 @@ class Cost:
         """A multiplication and an addition for each multiply-add."""
         return 2 * self.macs
 
+    def _repr_html_(self) -> str:
+        """The stages as a table, which a notebook shows."""
+
+        def row(name: str, shape: Shape | None, cost: Cost | LayerCost) -> str:
+            numbers = (f"{value:,}" for value in (cost.params, cost.macs, cost.flops))
+            cells = "".join(f"<td>{x}</td>" for x in ("x".join(map(str, shape or ())), *numbers))
+            return f'<tr><th style="text-align: left">{escape(name)}</th>{cells}</tr>'
+
+        header = "".join(
+            f"<th>{x}</th>" for x in ("Stage", "Output", "Parameters", "MACs", "FLOPs")
+        )
+        body = "".join(row(stage.name, stage.shape, stage) for stage in self.stages)
+        return (  # the classes keep MathJax from reading a name with dollar signs as TeX
+            f'<table class="tex2jax_ignore mathjax_ignore"><thead><tr>{header}</tr></thead>'
+            f"<tbody>{body}</tbody><tfoot>{row('total', None, self)}</tfoot></table>"
+        )
+
 
 def count(
     module: nn.Module, input_shape: Sequence[int], dtype: DTypeLike = jnp.float32, **options: Any
 ) -> Cost:
-    """The parameters of `module`, and its multiply-adds on one example of `input_shape`.
+    """The parameters of a module, and its multiply-adds on one example.
 
-    The shape has no batch axis. Multiply-adds are those of convolutions and matrix products,
-    padding included; a condition counts its dearest branch. `options` go to the module's call.
+    Multiply-adds are those of convolutions and matrix products, padding included. A condition
+    counts its costliest branch.
+
+    Args:
+        module: any Flax Linen module.
+        input_shape, dtype: one example's, without a batch axis.
+        **options: go to the module's call.
+
+    Example:
+        fi.count(fi.create("googlenet"), (224, 224, 3)).macs  # 1,582,671,872
     """
-    if not isinstance(module, nn.Module):
-        raise UserError(f"count takes a Flax Linen module, not a {type(module).__name__}.")
-    if not isinstance(input_shape, Sequence) or not all(
-        isinstance(size, Integral) and size > 0 for size in input_shape
-    ):
-        raise UserError(
-            f"input_shape must be one example's shape, such as (224, 224, 3), not {input_shape!r}."
-        )
-    if isinstance(module, Chain) and len(input_shape) != 3:
-        raise UserError(
-            f"input_shape must be (height, width, channels), without a batch, not {input_shape!r}."
-        )
-    parameters, jaxpr = trace(module, jax.ShapeDtypeStruct((1, *input_shape), dtype), options)
+    parameters, jaxpr = traced(module, input_shape, dtype, options)
 
     macs: Counter[Path] = Counter()
     shapes: dict[Path, Shape] = {}
@@ -103,3 +118,22 @@ def count(
         )
 
     return Cost(params.total(), macs.total(), layers=rows(None), stages=rows(1))
+
+
+def traced(
+    module: nn.Module, input_shape: Any, dtype: DTypeLike = jnp.float32, options: Any = None
+) -> tuple[Any, Jaxpr]:
+    """`trace` on one example, once the module and the shape are seen to be such."""
+    if not isinstance(module, nn.Module):
+        raise UserError(f"Expected a Flax Linen module, not a {type(module).__name__}.")
+    if not isinstance(input_shape, Sequence) or not all(
+        isinstance(size, Integral) and size > 0 for size in input_shape
+    ):
+        raise UserError(
+            f"input_shape must be one example's shape, such as (224, 224, 3), not {input_shape!r}."
+        )
+    if isinstance(module, Chain) and len(input_shape) != 3:
+        raise UserError(
+            f"input_shape must be (height, width, channels), without a batch, not {input_shape!r}."
+        )
+    return trace(module, jax.ShapeDtypeStruct((1, *input_shape), dtype), options or {})

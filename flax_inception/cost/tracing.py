@@ -48,13 +48,21 @@ def _mark(method: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         return output
 
 
+def layer_of(equation: JaxprEqn, outer: Path) -> Path:
+    """The module that made it. `outer` is that of the call around its jaxpr."""
+    marks = _LAYER.findall(str(equation.source_info.name_stack))
+    return tuple(json.loads(marks[-1])) if marks else outer
+
+
+def marks_output(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "name" and equation.params["name"] == _OUTPUT
+
+
 def walk(jaxpr: Jaxpr, outer: Path = ()) -> Iterator[tuple[Path, int, Shape | None]]:
     """Each operation's layer and multiply-adds, and its shape if it marks the layer's output."""
     for equation in jaxpr.eqns:
-        marks = _LAYER.findall(str(equation.source_info.name_stack))
-        path = tuple(json.loads(marks[-1])) if marks else outer
-        is_output = equation.primitive.name == "name" and equation.params["name"] == _OUTPUT
-        yield path, _macs(equation), _shape(equation.outvars[0]) if is_output else None
+        path = layer_of(equation, outer)
+        yield path, _macs(equation), _shape(equation.outvars[0]) if marks_output(equation) else None
         yield from _walk_inside(equation, path)
 
 

@@ -25,7 +25,7 @@ class Outputs(NamedTuple):
 
     indices: np.ndarray
     labels: np.ndarray
-    values: np.ndarray
+    values: Any  # an array, or a dict of several layers' arrays
     unreadable: tuple[str, ...]
 
 
@@ -71,9 +71,14 @@ def stream(
     def fetch(batch: Batch, result: Any) -> Outputs:
         if watch:
             watch(int(batch.indices[-1]) + 1, len(source), batch.unreadable)
-        values = np.asarray(result).reshape(size, crops, *result.shape[1:])
-        indices, labels, values = (a[batch.mask] for a in (batch.indices, batch.labels, values))
-        return Outputs(indices, labels, finite(values), batch.unreadable)
+
+        def readable(array: Any) -> np.ndarray:
+            return finite(np.asarray(array).reshape(size, crops, *array.shape[1:])[batch.mask])
+
+        values = jax.tree.map(readable, result)
+        return Outputs(
+            batch.indices[batch.mask], batch.labels[batch.mask], values, batch.unreadable
+        )
 
     running = None
     for batch in eval_batches(source, preprocessing, size, views=crops):

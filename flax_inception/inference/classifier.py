@@ -47,6 +47,11 @@ class Classifier(ABC):
     wordnet_ids: tuple[str, ...] | None
     trained_on: Provenance
 
+    @property
+    @abstractmethod
+    def channels(self) -> int:
+        """Those of the network's input."""
+
     @abstractmethod
     def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
         """Logits as [pictures, opinions, classes], with an opinion for each crop and model."""
@@ -84,8 +89,10 @@ class Classifier(ABC):
         """Each picture's name and predictions as they come. An unreadable one is left out."""
         if isinstance(top, bool) or not isinstance(top, Integral) or top < 1:
             raise UserError(f"top must be a whole number of at least 1, not {top!r}.")
-        source = as_source(images)  # now, and not at the first result: the caller may refill them
-        request = Request(source, precision, as_calibration(calibration), crops, watch)
+        # Now, and not at the first result: the caller may refill them.
+        source = as_source(images, self.channels)
+        calibration = as_calibration(calibration, self.channels)
+        request = Request(source, precision, calibration, crops, watch)
         batches = self._log_probabilities(request)
         return (
             (source.name(index), self._best(row, top))
@@ -118,7 +125,8 @@ class Classifier(ABC):
                 f"The model has learned from all {images.left_out:,} of these images. "
                 "Give it others, or score them regardless with --all (held_out=False)."
             )
-        request = Request(images.source, precision, as_calibration(calibration), crops, watch)
+        calibration = as_calibration(calibration, self.channels)
+        request = Request(images.source, precision, calibration, crops, watch)
         return score(self._log_probabilities(request), images, classes, self.labels)
 
     def _best(self, log_probabilities: np.ndarray, top: int) -> list[Prediction]:

@@ -16,12 +16,13 @@ from ..compiler import ahead, calibration
 from ..compiler.accelerate import accelerate_with
 from ..compiler.quantise import Range, Ranges
 from ..errors import UserError
-from ..layers import activations
 from ..runtime import check_not_forked, cores
+from .features import layer_outputs
 
 Precision = Literal["float32", "bfloat16", "int8"]
 Variables = Mapping[str, Any]
 Images = np.ndarray | Array
+Output = str | tuple[str, ...]  # one layer's array, or a dict of several layers'
 
 # The most of a call, for each core of a CPU and for each other device.
 CORE_PIXELS, DEVICE_PIXELS, MAX_IMAGES = 16 * 224 * 224, 256 * 299 * 299, 256
@@ -31,17 +32,17 @@ WHOLE, SPLIT = PartitionSpec(), PartitionSpec("batch")
 
 
 def forward(
-    module: nn.Module, precision: Precision, output: str, variables: Variables, images: Array
-) -> Array:
-    """The activation named `output`. Unless it is asked not to, a GPU or TPU rounds float32."""
+    module: nn.Module, precision: Precision, output: Output, variables: Variables, images: Array
+) -> Any:
+    """What `output` names. Unless it is asked not to, a GPU or TPU rounds float32."""
     x = images if precision == "float32" else images.astype(jnp.bfloat16)
     with jax.default_matmul_precision("highest" if precision == "float32" else None):
-        y: Any = (
-            module.apply(variables, x)
-            if output == "logits"
-            else activations(module, variables, x)[output]
-        )
-    return y.astype(jnp.float32)
+        if output == "logits":
+            y: Any = module.apply(variables, x)
+        else:
+            layers = layer_outputs(module, variables, x)
+            y = layers[output] if isinstance(output, str) else {n: layers[n] for n in output}
+    return jax.tree.map(lambda array: array.astype(jnp.float32), y)
 
 
 def int8_ranges(
@@ -78,7 +79,7 @@ class Compiled:
         module: nn.Module,
         variables: Variables,
         precision: Precision = "float32",
-        output: str = "logits",
+        output: Output = "logits",
         ranges: Ranges | None = None,
     ) -> None:
         check_not_forked()
@@ -97,14 +98,15 @@ class Compiled:
             return result
         with jax.core.eval_context():  # a constant batch gets its answer now, even inside a `jit`
             if self._on_cpu:  # it reads the caller's memory, which is quicker than copying it
-                return self.dispatch(images).block_until_ready()
+                return jax.block_until_ready(self.dispatch(images))
             return self.dispatch(images if isinstance(images, Array) else images.copy())
 
-    def dispatch(self, images: Images) -> Array:
+    def dispatch(self, images: Images) -> Any:
         """For a batch that nobody will write to: the devices may read it after this returns."""
         if not len(images):
             one = jax.ShapeDtypeStruct((1, *images.shape[1:]), np.float32)
-            return jnp.zeros((0, *jax.eval_shape(self._forward, self._variables, one).shape[1:]))
+            shapes = jax.eval_shape(self._forward, self._variables, one)
+            return jax.tree.map(lambda each: jnp.zeros((0, *each.shape[1:])), shapes)
         if self._on_cpu:
             images = np.asarray(images)
         parts, start = [], 0
@@ -113,9 +115,8 @@ class Compiled:
             parts.append(program(images[start : (start := start + devices * share)]))
         if len(parts) == 1 and start == len(images):
             return parts[0]
-        return (
-            jax.device_put(np.concatenate(parts)) if self._on_cpu else _joiner(len(images))(parts)
-        )
+        join = _join_on_host if self._on_cpu else _joiner(len(images))
+        return jax.tree.map(lambda *arrays: join(arrays), *parts)
 
     def _calls(self, count: int, pixels: int) -> Iterator[tuple[int, int]]:
         """The devices of each call, and each one's images. A CPU's kernels use all its cores."""
@@ -166,6 +167,10 @@ class Program:
         return self._run(
             self._arrays, jax.device_put(images, self._split) if self._split else images
         )
+
+
+def _join_on_host(parts: Any) -> Array:
+    return jax.device_put(np.concatenate(parts))
 
 
 @lru_cache(MAX_PROGRAMS)

@@ -25,6 +25,10 @@ class Ensemble(Classifier):
         self.wordnet_ids = next((m.wordnet_ids for m in self.models if m.wordnet_ids), None)
         self.trained_on = reduce(or_, (model.trained_on for model in self.models))
 
+    @property
+    def channels(self) -> int:
+        return max(model.channels for model in self.models)
+
     def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:
         size = min(bulk.batch_size(m.preprocessing.size, request.crops) for m in self.models)
         total, watch = len(request.source), request.watch or (lambda *_: None)

@@ -22,14 +22,17 @@ Images = Picture | BinaryIO | Buffer | Iterable[Picture | BinaryIO | Buffer] | S
 MAX_CHANNELS = 13  # a longer last axis is more likely the width of several grey images
 
 
-def as_source(images: Images) -> Source:
-    """The pictures in order and as they are now, each folder replaced by the images in it."""
+def as_source(images: Images, channels: int = 3) -> Source:
+    """The pictures in order and as they are now, each folder replaced by the images in it.
+
+    `channels` are the network's, which an array may have however many they are.
+    """
     if isinstance(images, Source):
         return images
     if hasattr(images, "ndim") and not _is_encoded(images):
         array = copy_array(images)
         if array.dtype.kind not in "OUST":  # not an array of paths
-            return Snapshots([_pixels(each) for each in (array if array.ndim > 3 else [array])])
+            return Snapshots([_pixels(x, channels) for x in (array if array.ndim > 3 else [array])])
     single = isinstance(images, str | Image.Image) or _is_encoded(images)
     items: Iterable[Any] = [images] if single or not isinstance(images, Iterable) else images
     if isinstance(items, Iterator):
@@ -39,15 +42,15 @@ def as_source(images: Images) -> Source:
         if isinstance(item, str | os.PathLike):
             pictures += _files(os.path.expanduser(item))  # noqa: PTH111 (keeps the spelling)
         else:
-            pictures.append(_snapshot(item))
+            pictures.append(_snapshot(item, channels))
     return Snapshots(pictures)
 
 
-def as_calibration(images: Any) -> Any:
+def as_calibration(images: Any, channels: int = 3) -> Any:
     """Calibration pictures, or their preprocessed batch, as they are now and for repeated use."""
     if getattr(images, "ndim", None) == 4 and np.asarray(images).dtype != np.uint8:
         return copy_array(images)
-    return None if images is None else as_source(images)
+    return None if images is None else as_source(images, channels)
 
 
 def _is_encoded(item: Any) -> bool:
@@ -56,7 +59,7 @@ def _is_encoded(item: Any) -> bool:
     return flat_view or isinstance(item, bytes | bytearray) or hasattr(item, "read")
 
 
-def _snapshot(item: Any) -> Snapshot:
+def _snapshot(item: Any, channels: int) -> Snapshot:
     if isinstance(item, Image.Image):
         return copy_image(item)
     if isinstance(item, io.TextIOBase):
@@ -64,7 +67,7 @@ def _snapshot(item: Any) -> Snapshot:
     if _is_encoded(item):
         return bytes(item.read() if hasattr(item, "read") else item)
     if hasattr(item, "__array__") or isinstance(item, memoryview):
-        return _pixels(copy_array(item))
+        return _pixels(copy_array(item), channels)
     raise UserError(
         f"An image is a path, a PIL image or a uint8 array, not a {type(item).__name__}."
     )
@@ -92,12 +95,14 @@ def _files(path: str) -> list[str]:
     raise UserError(f"There are no images in the folder {path}.")
 
 
-def _pixels(array: np.ndarray) -> np.ndarray:
+def _pixels(array: np.ndarray, channels: int) -> np.ndarray:
     if array.dtype != np.uint8:
         raise UserError(
             f"An image array must be uint8 from 0 to 255, not {array.dtype}. "
             "A batch that is already preprocessed goes to model.compile()."
         )
+    if array.size and array.shape[2:] == (channels,):
+        return array
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
         raise UserError(
             f"An image of shape {array.shape} is channels-first (CHW or NCHW). "

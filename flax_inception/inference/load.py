@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
+import numpy as np
 
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
@@ -20,6 +21,7 @@ from ..weights.stored import StoredModel
 from ..weights.torch_modules import check_computes_as_reference, from_module, to_module
 from ..weights.unstated import restated
 from .model import Model, check_model
+from .transfer import with_channels, with_classes
 
 Stated = Preprocessing | Mapping[str, Any] | None
 
@@ -30,18 +32,39 @@ def load(
     *,
     labels: Labels | None = None,
     preprocessing: Stated = None,
+    num_classes: int | None = None,
+    channels: int | None = None,
 ) -> Model:
     """Open a pretrained tag, a run folder or a weights file.
 
-    `module` is needed only for a model that was trained with a Flax module of your own.
-    `labels` and `preprocessing` state what the source does not, or override what it does:
+    Args:
+        source: the tag or the path.
+        module: needed only for a model that was trained with a Flax module of your own.
+        labels: a list in the head's order, a `class_to_idx` mapping, a text or JSON file, or the
+            folder of classes that torchvision's `ImageFolder` read.
+        preprocessing: a whole `Preprocessing`, or a dict of only the fields to change, such as
+            `{"size": 128, "mean": 0.5, "std": 0.5}`. The crop and filter then stay the model's.
+        num_classes: if the head has another number, a new random head takes its place.
+        channels: adapts the first convolution, and the normalisation, as timm's `in_chans` does.
 
-    - `labels` is a list in the head's order, a `class_to_idx` mapping, a text or JSON file, or the
-      folder of classes that torchvision's `ImageFolder` read.
-    - `preprocessing` is a whole `Preprocessing`, or a dict of only the fields to change, such as
-      `{"size": 128, "mean": 0.5, "std": 0.5}`. The crop and filter then stay the model's.
+    Returns:
+        A `Model`. `labels` and `preprocessing` state what the source does not, or override it.
+
+    Example:
+        model = fi.load("inception_v3.tv_in1k", num_classes=5, channels=1)
     """
-    return Model.from_stored(_told(_read(source), labels, preprocessing), module)
+    stored = _read(source)
+    if num_classes is None and channels is None:
+        return Model.from_stored(_told(stored, labels, preprocessing), module)
+    # A normalisation may be that of the weights as they were trained, or of the new channels.
+    is_new = channels in _channels_of(preprocessing)
+    model = Model.from_stored(_told(stored, None, None if is_new else preprocessing), module)
+    model = model if channels is None else with_channels(model, channels)
+    model = model if num_classes is None else with_classes(model, num_classes)
+    if labels is None and not is_new:
+        return model
+    stored = _told(model.to_stored(), labels, preprocessing if is_new else None)
+    return Model.from_stored(stored, model.module)
 
 
 def from_torch(
@@ -51,10 +74,18 @@ def from_torch(
     preprocessing: Stated = None,
     transform_input: bool = False,
 ) -> Model:
-    """Convert a PyTorch module, state dict or checkpoint. `.module` takes its numbers, as NHWC.
+    """Convert a PyTorch module, state dict or checkpoint.
 
-    `labels` and `preprocessing` are as in `load`. A module knows its own `transform_input`; a
-    state dict has to be told.
+    Args:
+        source: any of those, of an architecture that `create` has.
+        labels, preprocessing: as in `load`.
+        transform_input: torchvision's option. A module knows its own; a state dict has to be told.
+
+    Returns:
+        A `Model`, whose `.module` takes the same numbers as the PyTorch model, as NHWC.
+
+    Example:
+        model = fi.from_torch(torchvision.models.inception_v3(weights="DEFAULT"))
     """
     is_module = hasattr(source, "state_dict") and not isinstance(source, Mapping)
     stored = from_module(source) if is_module else from_checkpoint(source, None, transform_input)
@@ -67,7 +98,11 @@ def from_torch(
 
 
 def to_torch(model: Model) -> Any:
-    """The model's PyTorch twin, in evaluation mode, with a copy of its weights."""
+    """`model` as a `torch.nn.Module` in evaluation mode, with a copy of its weights.
+
+    Example:
+        module = fi.to_torch(fi.load("runs/pets"))
+    """
     check_model(model, "to_torch")
     return to_module(model.to_stored())
 
@@ -78,6 +113,12 @@ def _told(stored: StoredModel, labels: Labels | None, preprocessing: Stated) -> 
         wordnet_ids = stored.wordnet_ids if names == stored.labels else None
         stored = replace(stored, labels=names, wordnet_ids=wordnet_ids)
     return replace(stored, preprocessing=restated(stored.preprocessing, preprocessing))
+
+
+def _channels_of(preprocessing: Stated) -> list[int]:
+    fields = preprocessing if isinstance(preprocessing, Mapping) else {}
+    fields = vars(preprocessing) if isinstance(preprocessing, Preprocessing) else fields
+    return [np.size(fields[name]) for name in ("mean", "std") if name in fields]
 
 
 def _read(source: str | os.PathLike[str]) -> StoredModel:

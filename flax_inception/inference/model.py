@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, get_args
 
 import flax.linen as nn
@@ -27,11 +28,13 @@ from ..weights.stored import StoredModel
 from ..weights.unstated import require_stated
 from . import bulk
 from .classifier import Classifier, Request
-from .compile import Compiled, Precision, int8_ranges
+from .compile import Compiled, Output, Precision, int8_ranges
+from .features import LayerOutput, check_layer, find_layers
 from .inputs import Images, as_source
 from .preprocessed import check_batch, pixel_range
 
 CALIBRATION_IMAGES = 48
+MAX_FUNCTIONS = 8  # each holds its own packed weights
 STORED_FIELDS = {each.name for each in fields(StoredModel)} - {"architecture", "options"}
 
 
@@ -47,7 +50,7 @@ class Model(Classifier):
     batches_tracked: dict[str, int] = field(default_factory=dict, repr=False)
     trained_on: Provenance = field(default_factory=Provenance, repr=False)
     # By precision and output: a digest of the calibration images, and the function.
-    _compiled: dict[tuple[str, str], tuple[bytes, Compiled]] = field(
+    _compiled: dict[tuple[str, Output], tuple[bytes, Compiled]] = field(
         default_factory=dict, init=False, repr=False
     )
 
@@ -80,6 +83,15 @@ class Model(Classifier):
         """For `pickle` and `copy`: compiled functions belong to this process's devices."""
         return {**vars(self), "_compiled": {}}
 
+    @property
+    def channels(self) -> int:
+        return self.preprocessing.shape[2]
+
+    @cached_property
+    def layers(self) -> dict[str, LayerOutput]:
+        """The names that `features` and `grad_cam` take, each with one example's `.shape`."""
+        return find_layers(self.module, self.variables, self.preprocessing.shape)
+
     def to_stored(self) -> StoredModel:
         architecture, options = models.describe(self.module)
         parts = {name: getattr(self, name) for name in STORED_FIELDS}
@@ -91,7 +103,7 @@ class Model(Classifier):
 
     def preprocess(self, images: Images) -> np.ndarray:
         """The network's input for these pictures, as float32 [N, H, W, C]."""
-        return self._batch(as_source(images), bulk.refuse)
+        return self._batch(as_source(images, self.channels), bulk.refuse)
 
     def compile(
         self, precision: Precision = "float32", calibration: Images | None = None
@@ -121,9 +133,37 @@ class Model(Classifier):
         """The features that the last dense layer reads, as [N, features]."""
         return self._gather("embedding", images, precision, calibration)
 
+    def features(
+        self,
+        images: Images,
+        names: str | Iterable[str],
+        *,
+        precision: Precision = "float32",
+        calibration: Images | None = None,
+    ) -> dict[str, np.ndarray]:
+        """The outputs of any layers. Only what they depend on is compiled and run.
+
+        Args:
+            images, precision, calibration: as in `embed`.
+            names: one or more of `model.layers`.
+
+        Returns:
+            A float32 array for each name, in their order: [N, H, W, C] for a layer with a grid.
+
+        Example:
+            model.features(["cat.jpg"], ["Mixed_5d", "Mixed_6e"])["Mixed_6e"]  # [1, 17, 17, 768]
+        """
+        wanted = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        for name in wanted:
+            check_layer(name, self.layers)
+        if not wanted:
+            raise UserError("features needs the name of a layer. model.layers lists them.")
+        found = self._gather(tuple(sorted(set(wanted))), images, precision, calibration)
+        return {name: found[name] for name in wanted}
+
     def stream(
         self,
-        output: str,
+        output: Output,
         images: Images,
         precision: Precision = "float32",
         calibration: Images | None = None,
@@ -133,7 +173,7 @@ class Model(Classifier):
     ) -> Iterator[bulk.Outputs]:
         """The activation called `output`, batch by batch, with values of [pictures, crops, ...]."""
         require_stated(self.preprocessing)
-        source = as_source(images)
+        source = as_source(images, self.channels)
         if not len(source):
             return iter(())
         run = self._function(output, precision, calibration, watch)
@@ -144,12 +184,12 @@ class Model(Classifier):
         return self.stream("logits", *request)
 
     def _gather(
-        self, output: str, images: Images, precision: Precision, calibration: Images | None
-    ) -> np.ndarray:
+        self, output: Output, images: Images, precision: Precision, calibration: Images | None
+    ) -> Any:
         batches = self.stream(output, images, precision, calibration, watch=bulk.refuse)
-        if rows := [outputs.values[:, 0] for outputs in batches]:
-            return np.concatenate(rows)
-        return np.asarray(self._function(output, "float32", None)(self.preprocess([])))
+        if values := [outputs.values for outputs in batches]:
+            return jax.tree.map(lambda *parts: np.concatenate(parts)[:, 0], *values)
+        return jax.device_get(self._function(output, "float32", None)(self.preprocess([])))
 
     def _batch(self, source: Source, watch: bulk.Watcher | None) -> np.ndarray:
         require_stated(self.preprocessing)
@@ -163,7 +203,7 @@ class Model(Classifier):
     def _calibration_batch(self, calibration: Any, watch: bulk.Watcher | None) -> np.ndarray:
         if getattr(calibration, "ndim", None) == 4 and np.asarray(calibration).dtype != np.uint8:
             return np.asarray(check_batch(calibration, self.preprocessing))
-        source = as_source(calibration)
+        source = as_source(calibration, self.channels)
         return self._batch(Subset(source, _spread(source)), watch)
 
     def _ranges(self, batch: np.ndarray | None) -> Ranges:
@@ -173,15 +213,18 @@ class Model(Classifier):
 
     def _function(
         self,
-        output: str,
+        output: Output,
         precision: Precision,
         calibration: Images | None,
         watch: bulk.Watcher | None = bulk.refuse,
     ) -> Compiled:
         if precision not in get_args(Precision):
             raise UserError(f"The precision is float32, bfloat16 or int8, not {precision!r}.")
-        if output != "logits" and not isinstance(self.module, Network):
-            raise UserError(f"A module of your own gives only logits, and no {output}.")
+        if output == "embedding" and not isinstance(self.module, Network):
+            raise UserError(
+                "A module of your own gives only logits, and no embedding. "
+                "model.features gives the output of any of its layers."
+            )
         batch, digest = None, b""
         if precision == "int8" and calibration is not None:
             batch = self._calibration_batch(calibration, watch)
@@ -192,6 +235,8 @@ class Model(Classifier):
         if key not in self._compiled or self._compiled[key][0] != digest:
             ranges = self._ranges(batch) if precision == "int8" else None
             run = Compiled(self.module, self.variables, precision, output, ranges)
+            if len(self._compiled) >= MAX_FUNCTIONS:
+                del self._compiled[next(iter(self._compiled))]
             self._compiled[key] = digest, run
         return self._compiled[key][1]
 

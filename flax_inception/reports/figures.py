@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageColor
 
+from ..errors import UserError
 from ..weights.atomic import check_replaceable, replacing
 
 ACCENT = "#f0a24b"  # every figure of ours has a bar of this colour
 SOFTWARE = "flax-inception"
 POINTS_AN_INCH = 72
+SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class FigureKind(NamedTuple):
@@ -22,6 +24,8 @@ class FigureKind(NamedTuple):
 
     def check(self, path: str | os.PathLike[str]) -> None:
         """Refuse before any work. `--explain *.png` must not draw over the first photo."""
+        if Path(path).suffix.lower() not in SUFFIXES:
+            raise UserError(f"Cannot write {path}: end its name with {' or '.join(SUFFIXES)}.")
         check_replaceable(path, self.recognises)
 
     def save(self, figure: Any, path: str | os.PathLike[str]) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 
 from rich import box
 from rich.table import Column, Table
+from rich.text import Text
 
 from ..cost import Cost, LayerCost
 from .figures import ACCENT, FigureKind
+from .text import printable
 
 FIGURE = FigureKind(inches=12, dpi=110)
 
@@ -48,11 +50,11 @@ class Summary:
 def stage_table(summary: Summary) -> Table:
     """One network, stage by stage."""
     cost = summary.cost
-    table = _table("Stage", "Output", "Parameters", "MACs", title=summary.name)
+    table = _table("Stage", "Output", "Parameters", "MACs", title=_text(summary.name))
     table.add_row("input", _size(summary.input_shape))
     for stage in summary.stages:
         counts = (f"{value:,}" if value else "" for value in (stage.params, stage.macs))
-        table.add_row(stage.name, _size(stage.shape), *counts)
+        table.add_row(_text(stage.name), _size(stage.shape), *counts)
     table.add_section()
     table.add_row("total", "", f"{cost.params:,}", f"{cost.macs:,}", style="bold")
     table.caption = f"{cost.flops:,} FLOPs an image (2 x MACs)"
@@ -64,7 +66,8 @@ def comparison_table(summaries: list[Summary]) -> Table:
     table = _table("Network", "Input", "Parameters", "MACs", "FLOPs")
     for summary in summaries:
         totals = summary.cost.params, summary.cost.macs, summary.cost.flops
-        table.add_row(summary.name, _size(summary.input_shape), *(f"{n:,}" for n in totals))
+        name, shape = _text(summary.name), _size(summary.input_shape)
+        table.add_row(name, shape, *(f"{n:,}" for n in totals))
     return table
 
 
@@ -72,6 +75,8 @@ def plot(summaries: list[Summary], path: str | os.PathLike[str]) -> None:
     """Draw each network's parameters and MACs as bars, split by the grid that they are spent on."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
+
+    from .drawing import write
 
     figure = Figure(figsize=(FIGURE.inches, 1.4 + 0.6 * len(summaries)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
@@ -84,7 +89,10 @@ def plot(summaries: list[Summary], path: str | os.PathLike[str]) -> None:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(left=False)
-    panels[0].set_yticks(range(len(summaries)), [summary.name for summary in summaries])
+    panels[0].set_yticks([])
+    for row, summary in enumerate(summaries):
+        name = summary.name if len(summary.name) <= 40 else f"…{summary.name[-39:]}"
+        write(panels[0], -0.02, row, name, ha="right", va="center")
     panels[0].invert_yaxis()
     figure.supxlabel("Share of each total, by the grid that a stage puts out", fontsize="medium")
     FIGURE.save(figure, path)
@@ -108,12 +116,17 @@ def _draw_bar(axes: Any, row: int, summary: Summary, measure: str) -> None:
     axes.text(1.01, row, EngFormatter(places=1, sep="")(total), va="center")
 
 
-def _table(first: str, *others: str, title: str | None = None) -> Table:
+def _table(first: str, *others: str, title: Text | None = None) -> Table:
     # On a narrow terminal a number folds onto the next line, and never loses digits.
     numbers = (Column(header, justify="right", overflow="fold") for header in others)
     return Table(
         Column(first, overflow="fold"), *numbers, title=title, box=box.SIMPLE, padding=(0, 0, 0, 1)
     )
+
+
+def _text(name: str) -> Text:
+    """Rich would read a file's `[red]` as a colour."""
+    return Text(printable(name))
 
 
 def _size(shape: tuple[int, ...] | None) -> str:

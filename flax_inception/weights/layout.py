@@ -57,7 +57,9 @@ def torch_name(architecture: str | None, path: Sequence[str]) -> str:
     return ".".join(path)
 
 
-def slots(architecture: str, module: nn.Module, image_shape: Sequence[int]) -> dict[str, Slot]:
+def slots(
+    architecture: str | None, module: nn.Module, image_shape: Sequence[int]
+) -> dict[str, Slot]:
     """Every variable of `module` by its state-dict key. Nothing is computed, only traced."""
     dense_layers = set()
 
@@ -68,9 +70,9 @@ def slots(architecture: str, module: nn.Module, image_shape: Sequence[int]) -> d
 
     images = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
     with plain(), nn.intercept_methods(note_dense):
-        variables = jax.eval_shape(lambda x: module.init(jax.random.key(0), x), images)
+        variables = nn.unbox(jax.eval_shape(lambda x: module.init(jax.random.key(0), x), images))
     return {
-        f"{torch_name(architecture, path[1:-1])}.{LEAF_NAMES[path[-1]]}": Slot(
+        f"{torch_name(architecture, path[1:-1])}.{LEAF_NAMES.get(path[-1], path[-1])}": Slot(
             path, leaf.shape, flat=path[-1] == "kernel" and path[1:-1] in dense_layers
         )
         for path, leaf in flatten_dict(variables).items()

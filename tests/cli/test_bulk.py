@@ -74,9 +74,10 @@ def test_a_saved_model_predicts_the_same_alone_and_with_itself(run):
         _, out, _ = run("predict", "lenet.safetensors", "photos", "--json", *options)
         found = [line["predictions"][0]["probability"] for line in objects(out)]
         assert found == pytest.approx(expected)
-    assert (
-        "global average" in run("predict", "lenet.safetensors", "photos", "--explain", "a.png")[0]
-    )
+    explain = ["--explain", "a.svg", "--class", "sea_lion", "--layer", "pool1"]
+    assert run("predict", "lenet.safetensors", "photos", "--top", "1", *explain)[0] == 0
+    picture = Path("a.svg").read_text()
+    assert picture.count("<!-- pool1") == 4 <= picture.count("<!-- sea lion -->")
 
 
 def test_bad_files_are_named_and_the_rest_is_kept(run):
@@ -191,6 +192,8 @@ def test_explain_draws_a_row_a_photo_but_never_over_a_photo(run, monkeypatch):
         (["predict", "small", "empty"], "no images in the folder empty"),
         (["predict", "small", "photos", "--crops", "3"], "1, 10 or 144"),
         (["predict", "small", *["photos"] * 13, "--explain", "a.png"], "at most 48"),
+        (["predict", "small", "photos", "--explain", "a.png", "--class", "cow"], "nearest labels"),
+        (["predict", "small", "photos", "--layer", "conv1"], "Add --explain"),
         (["evaluate", "small", "digits"], "no single class called '0'"),
         (["evaluate", "small", "fotos"], "not a folder"),
         (["embed", "small", "photos", "--out", "a.txt"], ".npz or .csv"),

@@ -1,11 +1,15 @@
 """`flax-inception summary`."""
 
 import json
+import tomllib
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
+import flax_inception as fi
 from flax_inception.cli import main
+from tests.inference.small_models import model_of
 
 
 @pytest.fixture
@@ -63,6 +67,8 @@ def test_another_image_size(summary):
     ("arguments", "message"),
     [
         (["lenet", "googelnet"], "Did you mean 'googlenet'"),
+        (["inception_v3.tv_1k"], "Did you mean inception_v3.tv_in1k"),
+        (["lenet", "--block", "conv1"], "Add --diagram"),
         (["inception_v3", "--image-size", "74"], "at least 75x75 pixels"),
         (["lenet", "--plot", "costs.txt"], "end its name with .png or .svg or .pdf"),
     ],
@@ -71,3 +77,20 @@ def test_a_mistake_gets_one_message_and_no_output(arguments, message, capsys):
     with pytest.raises(SystemExit, match=message):
         main(["summary", *arguments])
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_file_is_counted_and_drawn_with_its_own_shape(summary, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model_of(fi.create("lenet", num_classes=7), fi.Preprocessing(28)).save("[red]猫")
+    for _ in range(2):  # it may replace its own pictures
+        table = rows(summary("[red]猫", "--diagram", "blocks.svg", "--plot", "costs.png"))
+    assert {"[red]猫", "input 28x28x3", "conv1 24x24x6 456 259,200", "fc3 7 595 588"} <= {*table}
+    assert "24x24x6" in (tmp_path / "blocks.svg").read_text()
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"flax-inception {project['version']}\n"

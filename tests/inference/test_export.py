@@ -228,3 +228,28 @@ def test_telemetry_is_off_before_the_converter_loads(lenet, tmp_path, monkeypatc
     with pytest.raises(fi.UserError):
         export(lenet, tmp_path / "model", "onnx")
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+@pytest.mark.parametrize("labels", [LABELS, ("no", "猫")])
+def test_a_self_contained_graph_takes_pixels_and_gives_labels(labels, tmp_path):
+    pytest.importorskip("jax2onnx")
+    import onnx
+    import onnxruntime
+
+    model = model_of(fi.create("lenet", num_classes=len(labels) if labels[2:] else 1), 32)
+    steps = Preprocessing(32, 1.0, mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4), bgr=True)
+    model = replace(model, labels=labels, preprocessing=steps)
+    model.save(tmp_path / "model")
+    out = tmp_path / "model.onnx"
+    assert run_command(tmp_path / "model", "--format=onnx", "--out", out, "--self-contained") == 0
+    onnx.checker.check_model(out, full_check=True)
+    pixels = np.random.default_rng(1).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
+    runtime = onnxruntime.InferenceSession(out)
+    probabilities, names = runtime.run(["probabilities", "label"], {"images": pixels})
+    best = [row[0] for row in model.predict(pixels)]
+    assert names.tolist() == [each.label for each in best]
+    np.testing.assert_allclose(probabilities.max(1), [each.probability for each in best], atol=1e-5)
+    assert json.loads(runtime.get_modelmeta().custom_metadata_map["labels"]) == list(labels)
+    export(model, out, "onnx")  # it is known as an earlier export
+    with pytest.raises(fi.UserError, match="Only an onnx file"):
+        export(model, out, "stablehlo", self_contained=True)

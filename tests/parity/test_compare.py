@@ -12,6 +12,8 @@ from flax_inception import cli
 from flax_inception.inference import compare as comparing
 from flax_inception.inference.compare import compare
 from flax_inception.inference.load import from_torch
+from tests.inference.own_modules import in_pytorch, own_model
+from tests.inference.small_models import model_of
 from tests.parity.twins import CLASSES, nn, random_twin, torch
 
 IMAGES = np.random.default_rng(0).normal(size=(2, 45, 67, 3))
@@ -157,3 +159,45 @@ def test_the_command_tells_by_its_exit_status(lenet, tmp_path, capsys):
     torch.save(state, tmp_path / "model.pth")
     status, table = run()
     assert status == 1 and "first layer that diverges is fc2" in table
+
+
+def test_training_agrees_in_outputs_statistics_and_gradients():
+    module = fi.create("googlenet_bn", num_classes=7, width=0.1, aux_heads=True)
+    comparison = compare(model_of(module, fi.Preprocessing(67)), train=True)
+    assert comparison.agrees, str(comparison)
+    convolutions = 3 + 9 * 6 + 2
+    assert len(comparison.statistics) == 2 * convolutions
+    assert len(comparison.gradients) == 3 * convolutions + 2 * 5
+    assert {"inception5b", "aux2.fc2", "logits"} <= {row.name for row in comparison.training}
+    assert "All 187 gradients agree" in str(comparison)
+
+
+def wrong_momentum(network):
+    network.norm.momentum = 0.01
+
+
+def frozen_statistics(network):
+    network.norm.__class__ = type("Frozen", (nn.BatchNorm2d,), {"train": lambda self, _: self})
+
+
+def stopped_gradient(network):
+    network.block.conv.register_forward_hook(lambda _, __, y: y.detach() + (y - y.detach()) / 2)
+
+
+@pytest.mark.parametrize(
+    ("plant", "table", "name"),
+    [
+        (lambda _: None, "statistics", "norm.running_var"),  # Flax's own keeps the biased one
+        (wrong_momentum, "statistics", "norm.running_mean"),
+        (frozen_statistics, "training", "logits"),
+        (stopped_gradient, "gradients", "block.conv.bias"),
+    ],
+)
+def test_a_fault_that_only_training_shows_is_found(plant, table, name):
+    model = own_model()
+    plant(network := in_pytorch(model))
+    comparison = compare(model, twin=network, train=True)
+    assert all(row.relative < 1e-4 for row in comparison.layers) and not comparison
+    assert next(row.name for row in getattr(comparison, table) if row.relative > 1e-6) == name
+    assert all(row.relative < 1e-9 for row in comparison.gradients) == (table == "statistics")
+    assert not network.training and network.stem.weight.grad is None
