@@ -12,7 +12,7 @@ import resource
 import sys
 import time
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +28,12 @@ def prepare(folder, name, batch, size):
 
     import flax_inception as fi
     from flax_inception.models import ARCHITECTURES
-    from flax_inception.weights.state_dict import TWINS_WITHOUT_HEADS
-    from flax_inception.weights.torch_modules import has_twin
+    from flax_inception.weights.torch_modules import has_reference
 
     # Without dropout, both frameworks must find the same loss.
-    options = {"aux_heads": name not in TWINS_WITHOUT_HEADS, "dropout": 0.0, "aux_dropout": 0.0}
+    options = {"aux_heads": ARCHITECTURES[name].keeps_aux_heads, "dropout": 0.0, "aux_dropout": 0.0}
     module = fi.create(
-        name, **{k: v for k, v in options.items() if hasattr(ARCHITECTURES[name], k)}
+        name, **{k: v for k, v in options.items() if hasattr(ARCHITECTURES[name].module, k)}
     )
     halves = (0.5,) * module.channels
     preprocessing = fi.Preprocessing(size or module.image_size, mean=halves, std=halves)
@@ -47,12 +46,12 @@ def prepare(folder, name, batch, size):
     variables = jax.device_get(jax.jit(module.init)(jax.random.key(0), images[:1]))
     model = fi.Model(module, variables, preprocessing, tuple(map(str, range(module.num_classes))))
     model.save(folder / "model.safetensors")
-    if has_twin(model.to_stored()):
-        twin = fi.to_torch(model)
-        for layer in twin.modules():
+    if has_reference(model.to_stored()):
+        reference = fi.to_torch(model)
+        for layer in reference.modules():
             if isinstance(layer, torch.nn.Dropout):
                 layer.p = 0.0
-        torch.save(twin, folder / "twin.pt")
+        torch.save(reference, folder / "reference.pt")
     return {"macs": fi.count(module, preprocessing.shape).macs}
 
 
@@ -84,38 +83,31 @@ def ours(folder, batch, work, precision, mode):
 def our_training(model, batch, precision, tuned):
     """The very calls that `fi.train` makes, less its data, logs and checkpoints."""
     import flax_inception as fi
-    from flax_inception.training.devices import fit_to_devices, most_cpu_devices
-    from flax_inception.training.replicas import Replicas
-    from flax_inception.training.step import Learner
+    from flax_inception.training.data_parallel import DataParallel
+    from flax_inception.training.devices import fit_to_devices
+    from flax_inception.training.optimisers import optimiser
 
-    size, steps = len(batch["labels"]), 1
+    size = len(batch["labels"])
     recipe = fi.Recipe(
         batch_size=size,
         precision=precision,
         optimiser="sgd",
         learning_rate=RATE,
         weight_decay=1e-4,
-        label_smoothing=0.0,
-        aux_weight=AUX_WEIGHT,
     )
-    learner = Learner(model.module, recipe, model.preprocessing, examples=size * 1000)
-    learner.unrolled |= not tuned  # as a plain Flax step is written, and far quicker for it
-    most = most_cpu_devices(model.module, model.preprocessing.shape, recipe)
-    replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True, most_cpus=most)[1])
-    state = replicas.replicate(learner.first_state(model.variables, seed=0))
-
-    @lru_cache(1)  # as PyTorch's batch stays on its device
-    def staged(steps):
-        return replicas.stage([(batch["pixels"], batch["labels"])] * steps)
+    devices = fit_to_devices(recipe, None, chosen=True)[1]
+    parallel = DataParallel(recipe, model.preprocessing, devices)
+    loss_fn = partial(fi.classification_loss, aux_weight=AUX_WEIGHT)
+    sgd = optimiser(recipe, examples=size * 1000)
+    state = fi.TrainState.create(model.module, model.variables, sgd, loss_fn=loss_fn)
+    state = parallel.replicate(state)
+    sharded = parallel.shard((batch["pixels"], batch["labels"].astype(np.int32)))
 
     def train():
-        nonlocal state, steps
-        start, images = time.perf_counter(), size * steps
+        nonlocal state
         with nullcontext() if tuned else fi.plain():
-            state, metrics = replicas.train(state, staged(steps))
-        loss = replicas.fetch(metrics)[0, 0]
-        steps = replicas.pace((time.perf_counter() - start) / steps) if tuned else 1
-        return images, loss
+            state, metrics, _ = parallel.train_step(state, sharded)
+        return size, float(metrics["loss"])
 
     return train
 
@@ -127,7 +119,7 @@ def pytorch(folder, batch, work, precision, mode):
     torch.set_num_threads(MACHINE["cores"])
     torch.backends.cudnn.benchmark = True
     layout = torch.contiguous_format if mode == "eager" else torch.channels_last
-    net = torch.load(folder / "twin.pt", weights_only=False).to(device, memory_format=layout)
+    net = torch.load(folder / "reference.pt", weights_only=False).to(device, memory_format=layout)
     images = torch.from_numpy(batch["images"]).permute(0, 3, 1, 2)
     images = images.to(device).contiguous(memory_format=layout)
     labels = torch.from_numpy(batch["labels"]).long().to(device)
@@ -159,13 +151,13 @@ def pytorch(folder, batch, work, precision, mode):
 
 
 def export(folder):
-    """Write the twin as PyTorch exports it, for the runtimes."""
+    """Write the reference as PyTorch exports it, for the runtimes."""
     import torch
 
-    twin = torch.load(folder / "twin.pt", weights_only=False)
+    reference = torch.load(folder / "reference.pt", weights_only=False)
     images = torch.from_numpy(np.load(folder / "batch.npz")["images"]).permute(0, 3, 1, 2)
     options = {"input_names": ["images"], "dynamic_shapes": [{0: "batch"}]}
-    torch.onnx.export(twin, (images.contiguous(),), folder / "twin.onnx", **options)
+    torch.onnx.export(reference, (images.contiguous(),), folder / "reference.onnx", **options)
     return {}
 
 
@@ -175,7 +167,9 @@ def onnxruntime(folder, batch, work, precision, mode):
     images, options = batch["images"].transpose(0, 3, 1, 2).copy(), onnxruntime.SessionOptions()
     options.intra_op_num_threads = MACHINE["cores"]
     options.add_free_dimension_override_by_name("batch", len(images))
-    session = onnxruntime.InferenceSession(folder / "twin.onnx", options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        folder / "reference.onnx", options, ["CPUExecutionProvider"]
+    )
     return lambda: (len(images), session.run(None, {"images": images})[0])
 
 
@@ -188,7 +182,7 @@ def openvino(folder, batch, work, precision, mode):
     images = batch["images"].transpose(0, 3, 1, 2).copy()
     shares = np.split(images, math.gcd(len(images), MACHINE["cores"]) if mode == "streams" else 1)
     core = openvino.Core()
-    model = core.read_model(folder / "twin.onnx")
+    model = core.read_model(folder / "reference.onnx")
     model.reshape(shares[0].shape)
     if precision == "int8":
         import nncf

@@ -32,10 +32,10 @@ def from_batch_norm(model, batch):
 
 
 def autocast(model, batch):
-    twin = fi.to_torch(model).to(memory_format=torch.channels_last)
+    reference = fi.to_torch(model).to(memory_format=torch.channels_last)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         parts = torch.tensor(batch).permute(0, 3, 1, 2).split(20)
-        return torch.cat([twin(part).float() for part in parts])
+        return torch.cat([reference(part).float() for part in parts])
 
 
 COLUMNS = {

@@ -140,7 +140,7 @@ def measure(arguments, scratch):
         macs = Worker(request, folder).close().first_reply["macs"]
         for name in arguments.races:
             field = contenders(name, on_cpu, arguments.eager_only)
-            if not (folder / "twin.pt").exists():
+            if not (folder / "reference.pt").exists():
                 field = [field[0], field[0]._replace(mode="plain")]
             field = [c for each in field for c in on_each_jax(each, versions)]
             field = [c for c in field if not any(t in f"{c.work} {c}" for t in arguments.skip)]

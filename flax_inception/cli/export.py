@@ -16,6 +16,11 @@ def export(
         Option(help="PyTorch's state dict, a serialised jax.export, or an ONNX graph."),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
+    image_size: bulk.ImageSize = None,
+    mean: bulk.Mean = None,
+    std: bulk.Std = None,
+    labels: bulk.Labels = None,
+    white: bulk.White = None,
     self_contained: Annotated[
         bool,
         Option(
@@ -23,11 +28,6 @@ def export(
             help="Put normalisation and labels in the ONNX graph, which then takes uint8 pixels.",
         ),
     ] = False,
-    image_size: bulk.ImageSize = None,
-    mean: bulk.Mean = None,
-    std: bulk.Std = None,
-    labels: bulk.Labels = None,
-    white: bulk.White = None,
 ) -> None:
     """Write a model as a file that other software runs."""
     source, target = Path(model).expanduser(), out.expanduser()

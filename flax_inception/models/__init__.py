@@ -11,29 +11,9 @@ import flax.linen as nn
 
 from ..errors import UserError
 from ..layers import Network
-from .alexnet import AlexNet
-from .googlenet import GoogLeNet, GoogLeNetBN, GoogLeNetTorchvision
-from .inception_resnet_v1 import InceptionResNetV1
-from .inception_resnet_v2 import InceptionResNetV2
-from .inception_v2 import InceptionV2
-from .inception_v3 import InceptionV3
-from .inception_v4 import InceptionV4
-from .lenet import LeNet
-from .vgg import VGG16
+from .architectures import ARCHITECTURES, Architecture
 
-ARCHITECTURES: dict[str, type[Network]] = {
-    "lenet": LeNet,
-    "alexnet": AlexNet,
-    "vgg16": VGG16,
-    "googlenet": GoogLeNet,
-    "googlenet_bn": GoogLeNetBN,
-    "googlenet_torchvision": GoogLeNetTorchvision,
-    "inception_v2": InceptionV2,
-    "inception_v3": InceptionV3,
-    "inception_v4": InceptionV4,
-    "inception_resnet_v1": InceptionResNetV1,
-    "inception_resnet_v2": InceptionResNetV2,
-}
+__all__ = ["ARCHITECTURES", "Architecture", "create", "describe"]
 
 _Rule = tuple[type, Callable[[Any], bool], str]  # a type, a range, and both in words
 _SWITCH: _Rule = (bool, lambda _: True, "True or False")
@@ -64,7 +44,7 @@ def create(architecture: str | None = None, /, **options: Any) -> Network:
     placement = {key: options.pop(key) for key in ("name", "parent") if key in options}
     if name not in ARCHITECTURES:
         raise UserError(f"There is no architecture {name!r}. {_choices(name, ARCHITECTURES)}")
-    defaults = describe(ARCHITECTURES[name](parent=None))[1]
+    defaults = describe(ARCHITECTURES[name].module(parent=None))[1]
     if "aux_heads" not in defaults and options.pop("aux_heads", False):
         raise UserError(f"{name} has no auxiliary heads. Leave aux_heads out.")
     for option, value in options.items():
@@ -76,13 +56,13 @@ def create(architecture: str | None = None, /, **options: Any) -> Network:
             raise UserError(f"{option} must be {wanted}, not {value!r}.")
     # As Python's own types, so that NumPy's scalars can be stored as JSON too.
     options = {key: type(defaults[key])(value) for key, value in options.items()}
-    return ARCHITECTURES[name](**options, **placement)
+    return ARCHITECTURES[name].module(**options, **placement)
 
 
 def describe(module: nn.Module) -> tuple[str | None, dict[str, Any]]:
     """The name and options that `create` rebuilds `module` from; `(None, {})` for a user's own."""
     for name, architecture in ARCHITECTURES.items():
-        if type(module) is architecture:
+        if type(module) is architecture.module:
             fields = (field.name for field in dataclasses.fields(module))
             return name, {field: getattr(module, field) for field in fields if field in OPTIONS}
     return None, {}

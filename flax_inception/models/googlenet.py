@@ -28,17 +28,18 @@ from ..ops.window import Padding
 
 # The paper's Table 1: 1x1, (reduce, 3x3), (reduce, 5x5), pool projection.
 MODULES = {
-    "3a": (64, (96, 128), (16, 32), 32),
-    "3b": (128, (128, 192), (32, 96), 64),
-    "4a": (192, (96, 208), (16, 48), 64),
-    "4b": (160, (112, 224), (24, 64), 64),
-    "4c": (128, (128, 256), (24, 64), 64),
-    "4d": (112, (144, 288), (32, 64), 64),
-    "4e": (256, (160, 320), (32, 128), 128),
-    "5a": (256, (160, 320), (32, 128), 128),
-    "5b": (384, (192, 384), (48, 128), 128),
+    "3a": (64, (96, 128), (16, 32), 32),  # 28x28x256
+    "3b": (128, (128, 192), (32, 96), 64),  # 28x28x480
+    "4a": (192, (96, 208), (16, 48), 64),  # 14x14x512
+    "4b": (160, (112, 224), (24, 64), 64),  # 14x14x512
+    "4c": (128, (128, 256), (24, 64), 64),  # 14x14x512
+    "4d": (112, (144, 288), (32, 64), 64),  # 14x14x528
+    "4e": (256, (160, 320), (32, 128), 128),  # 14x14x832
+    "5a": (256, (160, 320), (32, 128), 128),  # 7x7x832
+    "5b": (384, (192, 384), (48, 128), 128),  # 7x7x1024
 }
 HEADS_AFTER = {"4a": "aux1", "4d": "aux2"}
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class InceptionBlock(Block):
@@ -101,7 +102,7 @@ class SmallImagePool(nn.Module):
 
 def transform_input(x: Array, train: bool) -> Array:
     """From ImageNet's mean and deviation to [-1, 1], which torchvision's released weights see."""
-    mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    mean, std = np.array(IMAGENET_MEAN), np.array(IMAGENET_STD)
     return x * (2 * std).astype(x.dtype) + (2 * mean - 1).astype(x.dtype)
 
 
@@ -134,15 +135,15 @@ class GoogLeNet(Network):
         conv = partial(Conv, norm=self.norm)
         pool = SmallImagePool if self.small_images else partial(MaxPool, 3, 2, self.pool_padding)
         kernel, stride = (3, 1) if self.small_images else (7, 2)
-        yield conv(self.scaled(64), kernel, stride, name="conv1")
-        yield pool(name="maxpool1")
+        yield conv(self.scaled(64), kernel, stride, name="conv1")  # 112x112x64
+        yield pool(name="maxpool1")  # 56x56x64
         if not self.norm:
             yield LocalResponseNorm(name="norm1")
-        yield conv(self.scaled(64), name="conv2")
-        yield conv(self.scaled(192), 3, name="conv3")
+        yield conv(self.scaled(64), name="conv2")  # 56x56x64
+        yield conv(self.scaled(192), 3, name="conv3")  # 56x56x192
         if not self.norm:
             yield LocalResponseNorm(name="norm2")
-        yield pool(name="maxpool2")
+        yield pool(name="maxpool2")  # 28x28x192
 
     def layers(self) -> Iterator[Layer]:
         yield from self.stem()
@@ -152,9 +153,9 @@ class GoogLeNet(Network):
                 ones, threes, fives, pool, self.norm, self.large_kernel, name=f"inception{name}"
             )
             if name == "3b":
-                yield MaxPool(3, 2, self.pool_padding, name="maxpool3")
+                yield MaxPool(3, 2, self.pool_padding, name="maxpool3")  # 14x14x480
             if name == "4e":
-                yield MaxPool(self.last_pool, 2, self.pool_padding, name="maxpool4")
+                yield MaxPool(self.last_pool, 2, self.pool_padding, name="maxpool4")  # 7x7x832
             if name in HEADS_AFTER and self.aux_heads:
                 yield AuxiliaryHead(
                     self.num_classes,
@@ -165,7 +166,7 @@ class GoogLeNet(Network):
                     pool=self.aux_pool,
                     name=HEADS_AFTER[name],
                 )
-        yield GlobalAveragePool(name="avgpool")
+        yield GlobalAveragePool(name="avgpool")  # 1024
         yield Dropout(self.dropout)
 
 

@@ -40,26 +40,26 @@ class InceptionResNetV1(Network):
 
     def layers(self) -> Iterator[Layer]:
         yield from stem()
-        yield unit(256, 3, 2, padding=0, name="conv2d_4b")
+        yield unit(256, 3, 2, padding=0, name="conv2d_4b")  # 35x35x256
         for i in range(5):
-            yield ScaledResidual(BLOCK_A, 0.17, NORM, name=f"repeat.{i}")
-        yield GridReduction(REDUCTION_A, NORM, name="mixed_6a")
+            yield ScaledResidual(BLOCK_A, 0.17, NORM, name=f"repeat.{i}")  # 35x35x256
+        yield GridReduction(REDUCTION_A, NORM, name="mixed_6a")  # 17x17x896
         for i in range(10):
-            yield ScaledResidual(BLOCK_B, 0.10, NORM, name=f"repeat_1.{i}")
+            yield ScaledResidual(BLOCK_B, 0.10, NORM, name=f"repeat_1.{i}")  # 17x17x896
         if self.aux_heads:
             yield AuxiliaryHead(self.num_classes, name="AuxLogits")
-        yield GridReduction(REDUCTION_B, NORM, name="mixed_7a")
+        yield GridReduction(REDUCTION_B, NORM, name="mixed_7a")  # 8x8x1792
         for i in range(5):
-            yield ScaledResidual(BLOCK_C, 0.20, NORM, name=f"repeat_2.{i}")
-        yield GlobalAveragePool(name="global_pool")
+            yield ScaledResidual(BLOCK_C, 0.20, NORM, name=f"repeat_2.{i}")  # 8x8x1792
+        yield GlobalAveragePool(name="global_pool")  # 1792
         yield Dropout(self.dropout)
 
 
 def stem() -> Iterator[Layer]:
     """Figure 14 down to 71x71x192, which the released v2 shares."""
-    yield unit(32, 3, 2, padding=0, name="conv2d_1a")
-    yield unit(32, 3, padding=0, name="conv2d_2a")
-    yield unit(64, 3, name="conv2d_2b")
-    yield MaxPool(3, 2, name="maxpool_3a")
-    yield unit(80, name="conv2d_3b")
-    yield unit(192, 3, padding=0, name="conv2d_4a")
+    yield unit(32, 3, 2, padding=0, name="conv2d_1a")  # 149x149x32
+    yield unit(32, 3, padding=0, name="conv2d_2a")  # 147x147x32
+    yield unit(64, 3, name="conv2d_2b")  # 147x147x64
+    yield MaxPool(3, 2, name="maxpool_3a")  # 73x73x64
+    yield unit(80, name="conv2d_3b")  # 73x73x80
+    yield unit(192, 3, padding=0, name="conv2d_4a")  # 71x71x192

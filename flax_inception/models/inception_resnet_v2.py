@@ -40,19 +40,19 @@ class InceptionResNetV2(Network):
 
     def layers(self) -> Iterator[Layer]:
         yield from stem()
-        yield MaxPool(3, 2, name="maxpool_5a")
-        yield Inception(OPENING, pool=64, name="mixed_5b")
+        yield MaxPool(3, 2, name="maxpool_5a")  # 35x35x192
+        yield Inception(OPENING, pool=64, name="mixed_5b")  # 35x35x320
         for i in range(10):
-            yield ScaledResidual(BLOCK_A, 0.17, NORM, name=f"repeat.{i}")
-        yield GridReduction(REDUCTION_A, NORM, name="mixed_6a")
+            yield ScaledResidual(BLOCK_A, 0.17, NORM, name=f"repeat.{i}")  # 35x35x320
+        yield GridReduction(REDUCTION_A, NORM, name="mixed_6a")  # 17x17x1088
         for i in range(20):
-            yield ScaledResidual(BLOCK_B, 0.10, NORM, name=f"repeat_1.{i}")
+            yield ScaledResidual(BLOCK_B, 0.10, NORM, name=f"repeat_1.{i}")  # 17x17x1088
         if self.aux_heads:
             yield AuxiliaryHead(self.num_classes, name="AuxLogits")
-        yield GridReduction(REDUCTION_B, NORM, name="mixed_7a")
+        yield GridReduction(REDUCTION_B, NORM, name="mixed_7a")  # 8x8x2080
         for i in range(9):
-            yield ScaledResidual(BLOCK_C, 0.20, NORM, name=f"repeat_2.{i}")
-        yield ScaledResidual(BLOCK_C, 1.0, NORM, relu=False, name="block8")
-        yield unit(1536, name="conv2d_7b")
-        yield GlobalAveragePool(name="global_pool")
+            yield ScaledResidual(BLOCK_C, 0.20, NORM, name=f"repeat_2.{i}")  # 8x8x2080
+        yield ScaledResidual(BLOCK_C, 1.0, NORM, relu=False, name="block8")  # 8x8x2080
+        yield unit(1536, name="conv2d_7b")  # 8x8x1536
+        yield GlobalAveragePool(name="global_pool")  # 1536
         yield Dropout(self.dropout)

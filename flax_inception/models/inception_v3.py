@@ -127,22 +127,23 @@ class InceptionV3(Network):
         count_padding = not self.fid_pools
         if self.transform_input:
             yield transform_input
-        yield unit(32, 3, 2, padding=0, name="Conv2d_1a_3x3")
-        yield unit(32, 3, padding=0, name="Conv2d_2a_3x3")
-        yield unit(64, 3, name="Conv2d_2b_3x3")
-        yield MaxPool(3, 2, name="maxpool1")
-        yield unit(80, name="Conv2d_3b_1x1")
-        yield unit(192, 3, padding=0, name="Conv2d_4a_3x3")
-        yield MaxPool(3, 2, name="maxpool2")
-        for name, pool in {"5b": 32, "5c": 64, "5d": 64}.items():
-            yield InceptionA(pool, count_padding, name=f"Mixed_{name}")
-        yield ReductionA(name="Mixed_6a")
+        yield unit(32, 3, 2, padding=0, name="Conv2d_1a_3x3")  # 149x149x32
+        yield unit(32, 3, padding=0, name="Conv2d_2a_3x3")  # 147x147x32
+        yield unit(64, 3, name="Conv2d_2b_3x3")  # 147x147x64
+        yield MaxPool(3, 2, name="maxpool1")  # 73x73x64
+        yield unit(80, name="Conv2d_3b_1x1")  # 73x73x80
+        yield unit(192, 3, padding=0, name="Conv2d_4a_3x3")  # 71x71x192
+        yield MaxPool(3, 2, name="maxpool2")  # 35x35x192
+        yield InceptionA(32, count_padding, name="Mixed_5b")  # 35x35x256
+        yield InceptionA(64, count_padding, name="Mixed_5c")  # 35x35x288
+        yield InceptionA(64, count_padding, name="Mixed_5d")  # 35x35x288
+        yield ReductionA(name="Mixed_6a")  # 17x17x768
         for name, inner in {"6b": 128, "6c": 160, "6d": 160, "6e": 192}.items():
-            yield InceptionB(inner, count_padding, name=f"Mixed_{name}")
+            yield InceptionB(inner, count_padding, name=f"Mixed_{name}")  # 17x17x768
         if self.aux_heads:
             yield AuxiliaryHead(self.num_classes, name="AuxLogits")
-        yield ReductionB(name="Mixed_7a")
-        yield InceptionC(count_padding, name="Mixed_7b")
-        yield InceptionC(count_padding, max_pool=self.fid_pools, name="Mixed_7c")
-        yield GlobalAveragePool(name="avgpool")
+        yield ReductionB(name="Mixed_7a")  # 8x8x1280
+        yield InceptionC(count_padding, name="Mixed_7b")  # 8x8x2048
+        yield InceptionC(count_padding, max_pool=self.fid_pools, name="Mixed_7c")  # 8x8x2048
+        yield GlobalAveragePool(name="avgpool")  # 2048
         yield Dropout(self.dropout)

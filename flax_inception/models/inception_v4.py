@@ -86,21 +86,21 @@ class InceptionV4(Network):
 
     def layers(self) -> Iterator[Layer]:
         names = (f"features.{place}" for place in count())
-        yield unit(32, 3, 2, padding=0, name=next(names))
-        yield unit(32, 3, padding=0, name=next(names))
-        yield unit(64, 3, name=next(names))
-        yield StemReduction(96, pool_first=True, name=next(names))
-        yield Inception(STEM_MIDDLE, name=next(names))
-        yield StemReduction(192, pool_first=False, name=next(names))
+        yield unit(32, 3, 2, padding=0, name=next(names))  # 149x149x32
+        yield unit(32, 3, padding=0, name=next(names))  # 147x147x32
+        yield unit(64, 3, name=next(names))  # 147x147x64
+        yield StemReduction(96, pool_first=True, name=next(names))  # 73x73x160
+        yield Inception(STEM_MIDDLE, name=next(names))  # 71x71x192
+        yield StemReduction(192, pool_first=False, name=next(names))  # 35x35x384
         for _ in range(4):
-            yield Inception(BLOCK_A, pool=96, name=next(names))
-        yield GridReduction(REDUCTION_A, NORM, name=next(names))
+            yield Inception(BLOCK_A, pool=96, name=next(names))  # 35x35x384
+        yield GridReduction(REDUCTION_A, NORM, name=next(names))  # 17x17x1024
         for _ in range(7):
-            yield Inception(BLOCK_B, pool=128, name=next(names))
+            yield Inception(BLOCK_B, pool=128, name=next(names))  # 17x17x1024
         if self.aux_heads:
             yield AuxiliaryHead(self.num_classes, name="AuxLogits")
-        yield GridReduction(REDUCTION_B, NORM, name=next(names))
+        yield GridReduction(REDUCTION_B, NORM, name=next(names))  # 8x8x1536
         for _ in range(3):
-            yield InceptionC(name=next(names))
-        yield GlobalAveragePool(name="global_pool")
+            yield InceptionC(name=next(names))  # 8x8x1536
+        yield GlobalAveragePool(name="global_pool")  # 1536
         yield Dropout(self.dropout)

@@ -17,11 +17,11 @@ class LeNet(Network):
     smallest_input = 16
 
     def layers(self) -> Iterator[Layer]:
-        yield Conv(6, 5, padding=0, name="conv1")
-        yield MaxPool(2, 2, name="pool1")
-        yield Conv(16, 5, padding=0, name="conv2")
-        yield MaxPool(2, 2, name="pool2")
-        yield AdaptivePool(5)  # changes nothing at 32 pixels, and lets other sizes in
-        yield Dense(120, relu=True, name="fc1")
-        yield Dense(84, relu=True, name="fc2")
+        yield Conv(6, 5, padding=0, name="conv1")  # 28x28x6
+        yield MaxPool(2, 2, name="pool1")  # 14x14x6
+        yield Conv(16, 5, padding=0, name="conv2")  # 10x10x16
+        yield MaxPool(2, 2, name="pool2")  # 5x5x16
+        yield AdaptivePool(5)  # 5x5x16, also from other sizes than 32 pixels
+        yield Dense(120, relu=True, name="fc1")  # 120
+        yield Dense(84, relu=True, name="fc2")  # 84
         yield Dropout(self.dropout)

@@ -95,6 +95,11 @@ def train(
     _check_counts(optional=True, devices=devices, evaluate_every=evaluate_every)
     if not isinstance(profile, bool):
         raise UserError(f"profile must be True or False, not {profile!r}.")
+    if any(kind.__module__.startswith("flax.nnx") for kind in type(model).__mro__):
+        raise UserError(
+            f"train takes Flax Linen modules, and {type(model).__name__} is an NNX module. "
+            "Train it in a loop of your own: docs/models.md has one, with a pretrained backbone."
+        )
     if not isinstance(model, str | nn.Module | None):
         raise UserError(f"model must be an architecture's name or a Flax module, not {model!r}.")
     if not isinstance(recipe, str | Recipe | None):

@@ -10,6 +10,7 @@ from ..errors import UserError
 from ..inference.classes import match_classes, match_names
 from ..inference.classifier import class_logits
 from ..inference.model import Model
+from ..inference.transfer import carried_over
 from ..weights.labels import ClassNumbers
 from .plan import Plan
 from .state import Tree
@@ -21,26 +22,23 @@ def first_variables(plan: Plan) -> Tree:
     model, classes = plan.pretrained, plan.dataset.classes
     columns = _head_columns(model, plan.dataset)
     same_classes = columns == list(range(len(model.labels)))
-    known, variables, new = flatten_dict(dict(model.variables)), {}, []
+    known = flatten_dict(dict(model.variables))
     for path, wanted in flatten_dict(plan.shapes).items():
-        in_auxiliary = path[1].lower().startswith("aux")
         if path[1] == getattr(plan.module, "classifier", None):
-            variables[path] = _head(known.get(path), columns, wanted.shape)
-        elif in_auxiliary and wanted.shape[-1] == len(classes) and not same_classes:
-            new.append(path)  # what it knows is about other classes, or in another order
-        elif path in known and known[path].shape == wanted.shape:
-            variables[path] = known[path]
-        elif in_auxiliary:
-            new.append(path)
-        else:
+            known[path] = _head(known.get(path), columns, wanted.shape)
+        elif path[1].lower().startswith("aux"):
+            if wanted.shape[-1] == len(classes) and not same_classes:
+                known.pop(path, None)  # what it knows is about other classes, or in another order
+        elif path not in known or known[path].shape != wanted.shape:
             raise UserError(
                 f"The weights hold no {'.'.join(path[1:])} of shape {wanted.shape}. "
                 "Fine-tune the network with the options that it was trained with."
             )
-    if new:
-        initial = flatten_dict(plan.initialise(plan.recipe.seed))
-        variables |= {path: initial[path] for path in new}
-    return unflatten_dict(variables)
+    return carried_over(
+        unflatten_dict(known),
+        plan.shapes,
+        lambda _: flatten_dict(plan.initialise(plan.recipe.seed)),
+    )
 
 
 def _head_columns(model: Model, dataset: Dataset) -> list[int | None]:

@@ -24,7 +24,7 @@ from .checksums import checked_json, checksum, with_checksum
 from .containers import read_container
 from .labels import ClassNumbers
 from .port import from_checkpoint
-from .state_dict import as_in_twin, filled, to_state_dict
+from .state_dict import as_in_reference, filled, to_state_dict
 from .stored import StoredModel, preprocessing_from_json, preprocessing_to_json
 
 VERSION = 2
@@ -38,8 +38,8 @@ def write_file(path: str | os.PathLike[str], stored: StoredModel) -> None:
 
 
 def write_state_dict(path: str | os.PathLike[str], stored: StoredModel) -> None:
-    """Write the state dict of the model's PyTorch twin. `read_file` opens it as the same model."""
-    _write(path, as_in_twin(stored), "pt", to_state_dict(stored))
+    """Write the PyTorch model's state dict. `read_file` opens it as the same model."""
+    _write(path, as_in_reference(stored), "pt", to_state_dict(stored))
 
 
 def read_file(path: Path) -> StoredModel:

@@ -2,10 +2,10 @@
 
 from importlib import resources
 
+from ..models.googlenet import IMAGENET_MEAN, IMAGENET_STD
 from .labels import ClassNumbers
 
-MEAN = (0.485, 0.456, 0.406)
-STD = (0.229, 0.224, 0.225)
+MEAN, STD = IMAGENET_MEAN, IMAGENET_STD
 
 
 def default_classes(count: int) -> tuple[tuple[str, ...], tuple[str, ...] | None]:

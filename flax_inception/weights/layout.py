@@ -11,6 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from ..layers import Dense, Network
+from ..models import ARCHITECTURES
 from ..ops import plain
 
 LEAF_NAMES = {
@@ -52,7 +53,7 @@ class Slot(NamedTuple):
 
 def torch_name(architecture: str | None, path: Sequence[str]) -> str:
     """The name in PyTorch of the layer at `path`."""
-    if architecture == "inception_v2":  # its twin is flat: inception_3a_1x1, inception_3a_1x1_bn
+    if architecture and ARCHITECTURES[architecture].flat_names:
         return "_".join(name for name in path if name != "conv")
     return ".".join(path)
 

@@ -60,7 +60,7 @@ def from_checkpoint(
     if file:
         entries = {**config_beside(file, architecture, options["num_classes"]), **entries}
     declared = declared_in(entries, architecture, options["num_classes"], state)
-    transformable = hasattr(ARCHITECTURES[architecture], "transform_input")
+    transformable = hasattr(ARCHITECTURES[architecture].module, "transform_input")
     if transform_input or (transformable and declared.transform_input):
         options["transform_input"] = True
 

@@ -6,19 +6,14 @@ from pathlib import Path
 import platformdirs
 
 from ..errors import UserError
+from ..models import ARCHITECTURES
 from .pytorch import require
 
-# Repositories under huggingface.co/timm.
-TIMM_TAGS = (
-    "inception_v3.tv_in1k",
-    "inception_v4.tf_in1k",
-    "inception_resnet_v2.tf_in1k",
-    "vgg16.tv_in1k",
-)
-# Each file's name ends with the start of its SHA-256.
+TIMM_TAGS = tuple(each.timm_tag for each in ARCHITECTURES.values() if each.timm_tag)
 TORCHVISION_FILES = {
-    "googlenet_torchvision.tv_in1k": "googlenet-1378be20.pth",
-    "alexnet.tv_in1k": "alexnet-owt-7be5be79.pth",
+    f"{name}.tv_in1k": each.torchvision_file
+    for name, each in ARCHITECTURES.items()
+    if each.torchvision_file
 }
 TORCHVISION_SITE = "https://download.pytorch.org/models"
 TAGS = (*TIMM_TAGS, *TORCHVISION_FILES)

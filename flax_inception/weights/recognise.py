@@ -9,51 +9,16 @@ import numpy as np
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..models import ARCHITECTURES
-from . import imagenet
 
 StateDict = dict[str, np.ndarray]
 
-# A weight that only this architecture has, with its kernel size.
-MARKERS = {
-    ("inception3a.branch3.1.weight", 5): "googlenet",
-    ("inception3a.branch3.1.conv.weight", 5): "googlenet_bn",
-    ("inception3a.branch3.1.conv.weight", 3): "googlenet_torchvision",
-    ("inception_3a_double_3x3_1.weight", 3): "inception_v2",
-    ("Mixed_5b.branch5x5_2.conv.weight", 5): "inception_v3",
-    ("features.3.conv.conv.weight", 3): "inception_v4",
-    ("mixed_5b.branch1.1.conv.weight", 5): "inception_resnet_v2",
-    ("features.28.weight", 3): "vgg16",
-    ("features.0.weight", 11): "alexnet",
-    ("conv2.weight", 5): "lenet",
-    ("3.weight", 5): "lenet",
-}
-# Layers that another common layout names differently: LeNet as one Sequential, and timm's VGG.
-OTHER_NAMES = {
-    "lenet": {"0": "conv1", "3": "conv2", "7": "fc1", "9": "fc2", "11": "fc3"},
-    "vgg16": {
-        "pre_logits.fc1": "classifier.0",
-        "pre_logits.fc2": "classifier.3",
-        "head.fc": "classifier.6",
-    },
-}
-# What each architecture's released weights expect. The two torchvision Inceptions see [-1, 1].
+# What each architecture's released weights expect.
 RELEASED = {
-    "lenet": Preprocessing(32, 1.0),
-    "alexnet": Preprocessing(224, mean=imagenet.MEAN, std=imagenet.STD),
-    "vgg16": Preprocessing(224, mean=imagenet.MEAN, std=imagenet.STD),
-    "googlenet": Preprocessing(224),
-    "googlenet_bn": Preprocessing(224),
-    "googlenet_torchvision": Preprocessing(224),
-    "inception_v2": Preprocessing(
-        224, mean=(104 / 255, 117 / 255, 128 / 255), std=(1 / 255,) * 3, bgr=True
-    ),
-    "inception_v3": Preprocessing(299, 0.875, "bicubic"),
-    "inception_v4": Preprocessing(299, 0.875, "bicubic"),
-    "inception_resnet_v2": Preprocessing(299, 0.8975, "bicubic"),
+    name: Preprocessing(**each.preprocessing)
+    for name, each in ARCHITECTURES.items()
+    if each.markers
 }
 FID_CLASSES = 1008  # of the 2015 network
-# The first convolution, by the names that it has in one architecture or another.
-STEMS = re.compile(r"(conv1|conv1_7x7_s2|Conv2d_1a_3x3|conv2d_1a|features\.0)(\.conv)?\.weight")
 AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
 AUXILIARY_CLASSIFIERS = ("aux1.fc2", "aux2.fc2", "AuxLogits.fc")
 # Names that mark averaged weights (EMA), the tools of training, and what changes an answer.
@@ -75,16 +40,21 @@ def unwrapped(name: str) -> str:
 
 
 def usual_name(architecture: str | None, prefix: str, layer: str) -> str:
-    """What the twin calls a `layer` of a module that holds the network under `prefix`."""
+    """What the reference calls a `layer` of a module that holds the network under `prefix`."""
     layer = f"{unwrapped(layer)}.".removeprefix(prefix)[:-1]
-    return OTHER_NAMES.get(architecture or "", {}).get(layer, layer)
+    return ARCHITECTURES[architecture].other_names.get(layer, layer) if architecture else layer
 
 
 def networks_in(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     """The architectures in a state dict with these shapes, by the prefix of their keys."""
     kernels = {unwrapped(key): shape[-1] for key, shape in shapes.items() if len(shape) == 4}
     found: dict[str, str] = {}
-    for (marker, size), architecture in MARKERS.items():
+    markers = [
+        (name, *marker)
+        for name in reversed(RELEASED)
+        for marker in ARCHITECTURES[name].markers.items()
+    ]
+    for architecture, marker, size in markers:
         for key in kernels:
             if f".{key}".endswith(f".{marker}") and kernels[key] == size:
                 found[key.removesuffix(marker)] = architecture
@@ -142,7 +112,7 @@ def recognise(state: StateDict) -> tuple[str, StateDict]:
 
 def _wrapped_heads(architecture: str, prefix: str, state: StateDict) -> dict[str, str]:
     """Classifiers that wrap one layer, as `Sequential(Dropout, Linear)` does, by that layer."""
-    classifiers = (ARCHITECTURES[architecture].classifier, *AUXILIARY_CLASSIFIERS)
+    classifiers = (ARCHITECTURES[architecture].module.classifier, *AUXILIARY_CLASSIFIERS)
     inside: dict[str, set[str]] = {}
     for layer in {key.rpartition(".")[0] for key in state if unwrapped(key).startswith(prefix)}:
         parts = layer.split(".")
@@ -154,7 +124,7 @@ def _wrapped_heads(architecture: str, prefix: str, state: StateDict) -> dict[str
 
 def _without_stale_heads(architecture: str, state: StateDict) -> StateDict:
     """Without auxiliary heads that fine-tuning left at other classes. Inference never runs them."""
-    names = (ARCHITECTURES[architecture].classifier, *AUXILIARY_CLASSIFIERS)
+    names = (ARCHITECTURES[architecture].module.classifier, *AUXILIARY_CLASSIFIERS)
     classes = {state[key].shape[:1] for name in names if (key := f"{name}.weight") in state}
     if len(classes) > 1:
         return {key: value for key, value in state.items() if not key.startswith(AUXILIARY)}
@@ -163,7 +133,7 @@ def _without_stale_heads(architecture: str, state: StateDict) -> StateDict:
 
 def infer_options(architecture: str, state: StateDict) -> dict[str, Any]:
     """The number of classes, the auxiliary heads, and a GoogLeNet's width and stem."""
-    network = ARCHITECTURES[architecture]
+    network = ARCHITECTURES[architecture].module
     head = f"{network.classifier}.weight"
     if head not in state or state[head].ndim != 2:
         instead = listed([key for key in state if key.startswith(f"{network.classifier}.")])
@@ -196,7 +166,8 @@ def is_fid_network(architecture: str, state: StateDict) -> bool:
 
 def stem(state: StateDict) -> np.ndarray:
     """The first filters. Any will do for missing ones: the check of the keys names them."""
-    found = (value for key, value in state.items() if STEMS.fullmatch(key) and value.ndim == 4)
+    stems = {each.stem for each in ARCHITECTURES.values()}
+    found = (value for key, value in state.items() if key in stems and value.ndim == 4)
     return next(found, np.zeros((1, 3, 2, 2)))
 
 

@@ -7,13 +7,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ..errors import UserError
-from ..models import create
+from ..models import ARCHITECTURES, create
 from .layout import Slot, architecture_slots
 from .recognise import StateDict, listed
 from .stored import StoredModel
-
-# timm's twins of these have no auxiliary head, and would refuse its keys.
-TWINS_WITHOUT_HEADS = ("inception_v4", "inception_resnet_v2")
 
 
 def filled(stored: StoredModel, state: StateDict) -> StoredModel:
@@ -35,16 +32,16 @@ def filled(stored: StoredModel, state: StateDict) -> StoredModel:
     return replace(stored, variables=unflatten_dict(variables), batches_tracked=tracked)
 
 
-def as_in_twin(stored: StoredModel) -> StoredModel:
-    """`stored`, described without an auxiliary head that its twin lacks."""
-    if stored.architecture in TWINS_WITHOUT_HEADS:
+def as_in_reference(stored: StoredModel) -> StoredModel:
+    """`stored`, described without an auxiliary head that its reference lacks."""
+    if stored.architecture and not ARCHITECTURES[stored.architecture].keeps_aux_heads:
         return replace(stored, options=stored.options | {"aux_heads": False})
     return stored
 
 
 def to_state_dict(stored: StoredModel) -> StateDict:
-    """What the twin's `load_state_dict(strict=True)` accepts, as numpy arrays."""
-    layout = _layout(as_in_twin(stored))
+    """What the reference's `load_state_dict(strict=True)` accepts, as numpy arrays."""
+    layout = _layout(as_in_reference(stored))
     variables = flatten_dict(stored.variables)
     state = {key: slot.to_torch(np.asarray(variables[slot.path])) for key, slot in layout.items()}
     for key in _counter_keys(layout):

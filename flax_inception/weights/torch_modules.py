@@ -1,4 +1,4 @@
-"""The PyTorch twin of each network, and models from PyTorch's modules."""
+"""Each network as a PyTorch module, and models from PyTorch's modules."""
 
 import copy
 from dataclasses import replace
@@ -7,25 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from ..models import create
+from ..models import ARCHITECTURES, create
 from . import labels
 from .port import from_checkpoint
 from .pytorch import require
 from .state_dict import to_state_dict
 from .stored import StoredModel
 
-PACKAGES = {
-    "lenet": "torch",
-    "alexnet": "torchvision",
-    "vgg16": "torchvision",
-    "googlenet": "torch",
-    "googlenet_bn": "torch",
-    "googlenet_torchvision": "torchvision",
-    "inception_v2": "pretrainedmodels",
-    "inception_v3": "torchvision",
-    "inception_v4": "timm",
-    "inception_resnet_v2": "timm",
-}
 # What timm's, Lightning's, torchvision's and pretrainedmodels' modules, and users' own, say.
 ATTRIBUTES = (
     *("pretrained_cfg", "hparams", "transform_input"),
@@ -34,24 +22,24 @@ ATTRIBUTES = (
 )
 
 
-def has_twin(stored: StoredModel) -> bool:
-    return stored.architecture in PACKAGES
+def has_reference(stored: StoredModel) -> bool:
+    return bool(stored.architecture and ARCHITECTURES[stored.architecture].build)
 
 
 def to_module(stored: StoredModel) -> Any:
-    """The twin as a `torch.nn.Module` in evaluation mode, with a copy of the model's weights."""
-    if not has_twin(stored):
+    """The reference as a `torch.nn.Module` in evaluation mode, with a copy of the weights."""
+    if not has_reference(stored):
+        known = ", ".join(name for name, each in ARCHITECTURES.items() if each.build)
         raise UserError(
-            f"This {stored.architecture or 'model'} has no twin in PyTorch. "
-            f"These have one: {', '.join(PACKAGES)}. "
-            "In Python, `compare(model, torch_module)` takes a twin of your own."
+            f"This {stored.architecture or 'model'} has no reference in PyTorch. These have one: "
+            f"{known}. In Python, `compare(model, torch_module)` takes a module of your own."
         )
-    torch = require("torch", "A PyTorch twin")
+    torch = require("torch", "A PyTorch model")
     state = to_state_dict(stored)
-    twin = _empty_twin(stored)
+    module = _without_weights(stored)
     tensors = {key: torch.from_numpy(np.array(value, order="C")) for key, value in state.items()}
-    twin.load_state_dict(tensors, strict=True, assign=True)
-    return twin.eval()
+    module.load_state_dict(tensors, strict=True, assign=True)
+    return module.eval()
 
 
 def from_module(module: Any) -> StoredModel:
@@ -118,43 +106,16 @@ def _without_probabilities(module: Any) -> Any:
     return module
 
 
-def _empty_twin(stored: StoredModel) -> Any:
-    torch = require("torch", "A PyTorch twin")
-    from . import torch_networks
-
-    architecture = str(stored.architecture)
-    network: Any = create(architecture, **stored.options)
-    classes = network.num_classes
-    package = require(PACKAGES[architecture], f"The PyTorch twin of {architecture}")
-    inception = {
-        "aux_logits": stored.options.get("aux_heads", False),
-        "transform_input": stored.options.get("transform_input", False),
-        "init_weights": False,
-    }
+def _without_weights(stored: StoredModel) -> Any:
+    name = str(stored.architecture)
+    architecture: Any = ARCHITECTURES[name]
+    torch = require("torch", "A PyTorch model")
+    require(architecture.package, f"The PyTorch model of {name}")
     with torch.device("meta"):  # no memory and no random numbers for weights that are replaced
-        match architecture:
-            case "lenet":
-                twin = torch_networks.lenet(classes)
-            case "alexnet" | "vgg16":
-                twin = package.models.get_model(architecture, num_classes=classes)
-            case "googlenet_torchvision" if network.width == 1 and not network.small_images:
-                twin = package.models.googlenet(num_classes=classes, **inception)
-            case "googlenet" | "googlenet_bn" | "googlenet_torchvision":
-                twin = torch_networks.TorchGoogLeNet(network)
-            case "inception_v3" if network.fid_pools:
-                from .torch_fid import fid_inception_v3
-
-                twin = fid_inception_v3(num_classes=classes, **inception)
-            case "inception_v3":
-                twin = package.models.inception_v3(num_classes=classes, **inception)
-            case "inception_v2":
-                twin = package.bninception(classes, pretrained=None)
-                twin.global_pool = torch.nn.AdaptiveAvgPool2d(1)  # its own fits only 224 pixels
-            case _:
-                twin = package.create_model(architecture, num_classes=classes)
-        stem = next(layer for layer in twin.modules() if isinstance(layer, torch.nn.Conv2d))
+        module = architecture.build(create(name, **stored.options))
+        stem = module.get_submodule(architecture.stem.removesuffix(".weight"))
         stem.in_channels = stored.preprocessing.shape[-1]
         stem.weight = torch.nn.Parameter(
             torch.empty(stem.out_channels, stem.in_channels, *stem.kernel_size)
         )
-    return twin
+    return module

@@ -77,18 +77,18 @@ def test_convolutions_cost_what_pytorch_counts(seed):
     if seed % 3:
         inputs, outputs = inputs * groups, outputs * groups
         ours = nn.Conv(outputs, kernel, stride, 1, 1, dilation, groups)
-        twin = getattr(torch.nn, f"Conv{rank}d")(
+        reference = getattr(torch.nn, f"Conv{rank}d")(
             inputs, outputs, kernel, stride, 1, dilation, groups
         )
     else:
         ours = nn.ConvTranspose(outputs, kernel, (stride + 1,) * rank, "VALID")
-        twin = getattr(torch.nn, f"ConvTranspose{rank}d")(inputs, outputs, kernel, stride + 1)
+        reference = getattr(torch.nn, f"ConvTranspose{rank}d")(inputs, outputs, kernel, stride + 1)
     with FlopCounterMode(display=False) as counter:
-        twin(torch.zeros(1, inputs, *size))
+        reference(torch.zeros(1, inputs, *size))
 
     cost = fi.count(ours, (*size, inputs))
     assert cost.flops == counter.get_total_flops()
-    assert cost.params == sum(math.prod(p.shape) for p in twin.parameters())
+    assert cost.params == sum(math.prod(p.shape) for p in reference.parameters())
 
 
 def test_attention_on_token_ids():

@@ -192,7 +192,7 @@ def test_safetensors_holds_pytorchs_keys(lenet, tmp_path):
     from safetensors.numpy import load_file
 
     lenet.save(tmp_path / "model")
-    out = tmp_path / "twin.safetensors"
+    out = tmp_path / "reference.safetensors"
     assert run_command(tmp_path / "model", "--format", "safetensors", "--out", out) == 0
     kernel = lenet.variables["params"]["conv2"]["kernel"]
     np.testing.assert_array_equal(load_file(out)["conv2.weight"], kernel.transpose(3, 2, 0, 1))

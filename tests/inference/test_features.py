@@ -165,3 +165,9 @@ def test_the_manuals_backbone_learns_inside_an_nnx_model(frozen, monkeypatch):
     for collection, old in backbone.variables.items():
         same = jax.tree.leaves(jax.tree.map(np.array_equal, state[collection], old))
         assert all(same) if frozen else sum(same) == 2 * (collection == "params")  # the old head
+
+
+def test_train_says_that_it_takes_no_nnx_module(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    with pytest.raises(fi.UserError, match="Linen modules, and Linear is an NNX module"):
+        fi.train(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), "digits", tmp_path / "run")

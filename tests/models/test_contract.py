@@ -16,7 +16,7 @@ from flax_inception.models import ARCHITECTURES, describe
 from tests.models.variables import random_variables
 
 # Parameters, parameters with auxiliary heads, MACs. All but Inception-ResNet-v1's and
-# googlenet_bn's are those of the papers' tables or of the PyTorch twins.
+# googlenet_bn's are those of the papers' tables or of the PyTorch references.
 COUNTS = {
     "lenet": (61_706, None, 416_520),
     "alexnet": (61_100_840, None, 714_188_480),

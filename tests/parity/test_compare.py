@@ -14,19 +14,19 @@ from flax_inception.inference.compare import compare
 from flax_inception.inference.load import from_torch
 from tests.inference.own_modules import in_pytorch, own_model
 from tests.inference.small_models import model_of
-from tests.parity.twins import CLASSES, nn, random_twin, torch
+from tests.parity.references import CLASSES, nn, random_reference, torch
 
 IMAGES = np.random.default_rng(0).normal(size=(2, 45, 67, 3))
 
 
 @pytest.fixture(scope="module")
 def googlenet():
-    return from_torch(random_twin("googlenet_torchvision"))
+    return from_torch(random_reference("googlenet_torchvision"))
 
 
 @pytest.fixture(scope="module")
 def lenet():
-    return from_torch(random_twin("lenet"), preprocessing=fi.Preprocessing(32, 1.0))
+    return from_torch(random_reference("lenet"), preprocessing=fi.Preprocessing(32, 1.0))
 
 
 def wrong_epsilon(unit):
@@ -57,36 +57,36 @@ def not_a_number(unit):
     "plant", [wrong_epsilon, wrong_padding, more_padding, no_padding, wrong_weight, not_a_number]
 )
 def test_a_planted_fault_is_found_in_its_layer(plant, googlenet):
-    twin = random_twin("googlenet_torchvision")
-    plant(twin.inception4b.branch2[1])
-    comparison = compare(googlenet, twin, IMAGES)
+    reference = random_reference("googlenet_torchvision")
+    plant(reference.inception4b.branch2[1])
+    comparison = compare(googlenet, reference, IMAGES)
     assert not comparison
     assert comparison.first_divergence.name == "inception4b.branch2.1"
     assert "first layer that diverges is inception4b.branch2.1" in str(comparison)
 
 
 def test_the_errors_are_the_largest_over_all_images(lenet):
-    twin = random_twin("lenet")
-    twin.fc3.weight.data[2] *= 3
+    reference = random_reference("lenet")
+    reference.fc3.weight.data[2] *= 3
     images = np.random.default_rng(0).normal(size=(5, 32, 32, 1)).astype(np.float32)
     images[-1] *= 2
     with torch.no_grad():
         batch = torch.tensor(images).permute(0, 3, 1, 2)
-        difference = (twin(batch) - random_twin("lenet")(batch)).abs().max().item()
-    first = compare(lenet, twin, images).first_divergence
+        difference = (reference(batch) - random_reference("lenet")(batch)).abs().max().item()
+    first = compare(lenet, reference, images).first_divergence
     assert (first.name, first.absolute) == ("fc3", pytest.approx(difference, rel=1e-4))
-    assert compare(lenet, twin, images, tolerance=first.relative)
+    assert compare(lenet, reference, images, tolerance=first.relative)
 
 
 def test_a_wrapped_module_in_another_layout_is_matched_and_left_alone():
-    twin = nn.DataParallel(random_twin("lenet/stacked")).train()
-    comparison = compare(from_torch(twin), twin, precision="float64")
+    reference = nn.DataParallel(random_reference("lenet/stacked")).train()
+    comparison = compare(from_torch(reference), reference, precision="float64")
     assert comparison.agrees
     assert " ".join(row.name for row in comparison.layers) == "conv1 conv2 fc1 fc2 fc3 logits"
-    assert twin.training and next(twin.parameters()).dtype == torch.float32
+    assert reference.training and next(reference.parameters()).dtype == torch.float32
 
 
-def test_the_usual_twin_is_not_copied(lenet, monkeypatch):
+def test_the_usual_reference_is_not_copied(lenet, monkeypatch):
     monkeypatch.delattr(comparing, "evaluation_copy")
     assert compare(lenet, precision="float64")
 
@@ -97,25 +97,28 @@ def test_a_users_own_pair_is_compared_by_its_logits(lenet):
         def __call__(self, x):
             return linen.Dense(CLASSES, name="fc")(x.reshape(len(x), -1))
 
-    twin = random_twin(lambda: nn.Sequential(nn.Flatten(), nn.Linear(1024, CLASSES)))
-    fc = {"kernel": twin[1].weight.data.numpy().T.copy(), "bias": twin[1].bias.data.numpy().copy()}
+    reference = random_reference(lambda: nn.Sequential(nn.Flatten(), nn.Linear(1024, CLASSES)))
+    fc = {
+        "kernel": reference[1].weight.data.numpy().T.copy(),
+        "bias": reference[1].bias.data.numpy().copy(),
+    }
     model = replace(lenet, module=Linear(), variables={"params": {"fc": fc}})
-    assert compare(model, twin)
-    twin[1].bias.data += 0.01
-    assert compare(model, twin).first_divergence.name == "logits"
-    with pytest.raises(fi.UserError, match="no twin in PyTorch"):
+    assert compare(model, reference)
+    reference[1].bias.data += 0.01
+    assert compare(model, reference).first_divergence.name == "logits"
+    with pytest.raises(fi.UserError, match="no reference in PyTorch"):
         compare(model)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_wrong_arguments_are_named(lenet):
-    twin, channels_first = random_twin("lenet"), torch.zeros(2, 1, 32, 32)
+    reference, channels_first = random_reference("lenet"), torch.zeros(2, 1, 32, 32)
     with pytest.raises(fi.UserError, match="Model first, not a NamedLeNet"):
-        compare(twin, lenet)
+        compare(reference, lenet)
     with pytest.raises(fi.UserError, match="TorchScript"):
-        compare(lenet, torch.jit.trace(twin, channels_first))
+        compare(lenet, torch.jit.trace(reference, channels_first))
     with pytest.raises(fi.UserError, match="NCHW"):
-        compare(lenet, twin, channels_first)
+        compare(lenet, reference, channels_first)
 
 
 def test_every_product_is_asked_for_at_full_precision(lenet, monkeypatch):
@@ -141,7 +144,7 @@ def test_the_command_tells_by_its_exit_status(lenet, tmp_path, capsys):
             cli.main(["compare", str(tmp_path / "model.pth"), *map(str, arguments)])
         return exit.value.code, capsys.readouterr().out
 
-    state = random_twin("lenet").state_dict()
+    state = random_reference("lenet").state_dict()
     torch.save(state, tmp_path / "model.pth")
     for index in range(3):
         Image.effect_mandelbrot((40, 50), (-2, -1, 1, 1), 10 + index).save(

@@ -9,7 +9,7 @@ import flax_inception as fi
 from flax_inception.inference.load import from_torch, to_torch
 from flax_inception.layers import AdaptivePool, AveragePool, BatchNorm, Conv, MaxPool
 from flax_inception.models import ARCHITECTURES
-from tests.parity.twins import functional, nn, random_twin, torch
+from tests.parity.references import functional, nn, random_reference, torch
 
 SIZES = [(8, 8), (7, 7), (9, 12), (10, 5)]
 
@@ -82,23 +82,23 @@ def test_statistics_are_right_for_inputs_with_a_large_mean(dtype, mean):
 
 
 def test_a_dense_layer_after_a_flatten_is_permuted_both_ways():
-    twin = random_twin("lenet")
-    model, channel, row, column = from_torch(twin), 11, 1, 3
-    weights = twin.fc1.weight.data[:, channel * 25 + row * 5 + column]
+    reference = random_reference("lenet")
+    model, channel, row, column = from_torch(reference), 11, 1, 3
+    weights = reference.fc1.weight.data[:, channel * 25 + row * 5 + column]
     np.testing.assert_array_equal(
         model.variables["params"]["fc1"]["kernel"][row, column, channel], weights
     )
-    assert torch.equal(to_torch(model).fc1.weight, twin.fc1.weight)
+    assert torch.equal(to_torch(model).fc1.weight, reference.fc1.weight)
 
 
 @pytest.mark.parametrize(
     "name", ["alexnet", "googlenet_torchvision", "inception_v3", "inception_v4"]
 )
 def test_a_small_input_is_refused_with_the_size_that_pytorch_needs_too(name):
-    smallest = ARCHITECTURES[name]().smallest_input
+    smallest = ARCHITECTURES[name].module().smallest_input
     with pytest.raises(fi.UserError, match=f"at least {smallest}x{smallest}"):
         fi.create(name).apply({}, np.zeros((1, smallest - 1, 300, 3), np.float32))
-    twin = random_twin(name)
-    twin(torch.zeros(1, 3, smallest, smallest))
+    reference = random_reference(name)
+    reference(torch.zeros(1, 3, smallest, smallest))
     with pytest.raises(RuntimeError):
-        twin(torch.zeros(1, 3, smallest - 1, smallest))
+        reference(torch.zeros(1, 3, smallest - 1, smallest))

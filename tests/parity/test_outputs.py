@@ -8,10 +8,10 @@ import pytest
 import flax_inception as fi
 from flax_inception.inference.compare import compare
 from flax_inception.inference.load import from_torch
-from tests.parity.twins import random_twin
+from tests.parity.references import random_reference
 
 # An input's height and width, and the blocks that must be among the layers compared. The sizes are
-# odd and unequal wherever the twin allows, and bring odd and even grids to the strided layers.
+# odd and unequal wherever the reference allows, and bring odd and even grids to the strided layers.
 CASES = {
     "lenet": ((33, 35), "conv1 conv2 fc1 fc2 fc3"),
     "alexnet": ((67, 99), "features.0 features.10 avgpool classifier.1 classifier.4"),
@@ -46,18 +46,18 @@ BLOCKS = {
 
 @pytest.fixture(scope="module", params=CASES)
 def pair(request):
-    twin = random_twin(request.param)
-    return request.param, from_torch(twin), twin
+    reference = random_reference(request.param)
+    return request.param, from_torch(reference), reference
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-9)])
 @pytest.mark.parametrize("path", [fi.plain, nullcontext], ids=["plain", "tuned"])
 def test_every_layer_equals_pytorch(pair, path, dtype, tolerance):
-    name, model, twin = pair
+    name, model, reference = pair
     size, layers = CASES[name]
     images = np.random.default_rng(0).normal(size=(2, *size, model.preprocessing.shape[-1]))
     with path():
-        comparison = compare(model, twin, images, precision=dtype)
+        comparison = compare(model, reference, images, precision=dtype)
     errors = {row.name: row.relative for row in comparison.layers}
     assert errors.keys() >= {*layers.split(), *BLOCKS.get(name, []), "logits"}
     assert max(errors.values()) < tolerance, str(comparison)

@@ -18,7 +18,15 @@ from flax_inception.layers import AUX_LOGITS, Dense
 from flax_inception.models import alexnet, googlenet, inception_v3, vgg
 from flax_inception.ops import compiling_for
 from flax_inception.weights.layout import architecture_slots, slots
-from tests.parity.twins import BUILDERS, CLASSES, PaperHead, nn, random_twin, torch, torchvision
+from tests.parity.references import (
+    BUILDERS,
+    CLASSES,
+    PaperHead,
+    nn,
+    random_reference,
+    torch,
+    torchvision,
+)
 
 SIZES = {
     "lenet": (33, 35),
@@ -85,8 +93,8 @@ def loss_and_gradients(module):
     return jax.jit(jax.value_and_grad(loss, has_aux=True))
 
 
-def torch_loss(twin, images, labels):
-    outputs = twin(torch.tensor(images).permute(0, 3, 1, 2).contiguous())
+def torch_loss(reference, images, labels):
+    outputs = reference(torch.tensor(images).permute(0, 3, 1, 2).contiguous())
     main, *auxiliary = (
         nn.functional.cross_entropy(each, torch.tensor(labels))
         for each in (outputs if isinstance(outputs, tuple) else [outputs])
@@ -96,39 +104,43 @@ def torch_loss(twin, images, labels):
 
 
 def training_pair(name, monkeypatch):
-    """A model and its twin, in float64 and without dropout."""
+    """A model and its reference, in float64 and without dropout."""
 
     def build():
-        twin = BUILDERS[name]()
+        reference = BUILDERS[name]()
         if name == "inception_v3":
-            twin.AuxLogits = None  # it needs 299 pixels, and has a test of its own below
+            reference.AuxLogits = None  # it needs 299 pixels, and has a test of its own below
         if name in ("alexnet", "vgg16"):  # hidden layers 4,096 wide would take gigabytes
-            for place, layer in enumerate(twin.classifier):
+            for place, layer in enumerate(reference.classifier):
                 if isinstance(layer, nn.Linear):
                     sides = layer.in_features, layer.out_features
-                    twin.classifier[place] = nn.Linear(*(64 if n == 4096 else n for n in sides))
-        return twin
+                    reference.classifier[place] = nn.Linear(
+                        *(64 if n == 4096 else n for n in sides)
+                    )
+        return reference
 
     for model_file in (alexnet, vgg):
         monkeypatch.setattr(model_file, "Dense", lambda _, **options: Dense(64, **options))
-    twin = random_twin(build).double().train()
-    for layer in twin.modules():
+    reference = random_reference(build).double().train()
+    for layer in reference.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
         if isinstance(layer, nn.BatchNorm2d):
             # With half of all units off, a deep random network magnifies rounding a millionfold.
             layer.bias.data += 1
-    model = from_torch(twin.state_dict(), transform_input=getattr(twin, "transform_input", False))
+    model = from_torch(
+        reference.state_dict(), transform_input=getattr(reference, "transform_input", False)
+    )
     rates = {rate: 0.0 for rate in ("dropout", "aux_dropout") if hasattr(model.module, rate)}
-    return replace(model, module=model.module.clone(**rates)), twin
+    return replace(model, module=model.module.clone(**rates)), reference
 
 
 @pytest.mark.parametrize("name", SIZES)
 def test_three_steps_equal_pytorch(name, monkeypatch):
-    model, twin = training_pair(name, monkeypatch)
+    model, reference = training_pair(name, monkeypatch)
     module = model.module
     layout = slots(name, module, model.preprocessing.shape)
-    theirs = torch.optim.SGD(twin.parameters(), RATE, MOMENTUM, weight_decay=DECAY)
+    theirs = torch.optim.SGD(reference.parameters(), RATE, MOMENTUM, weight_decay=DECAY)
     ours = optax.chain(optax.add_decayed_weights(DECAY), optax.sgd(RATE, MOMENTUM))
 
     @partial(jax.jit, donate_argnums=(1, 2))
@@ -146,19 +158,19 @@ def test_three_steps_equal_pytorch(name, monkeypatch):
             images = random.normal(size=(2, *SIZES[name], model.preprocessing.shape[-1]))
             labels = random.integers(CLASSES, size=2)
             theirs.zero_grad()
-            expected = torch_loss(twin, images, labels)
+            expected = torch_loss(reference, images, labels)
             expected.backward()
             (loss, statistics), gradients = differentiate(
                 params, jax.device_get(statistics), images, labels
             )
             assert float(loss) == pytest.approx(expected.item(), rel=1e-9)
             if step == 0:
-                torch_gradients = {key: value.grad for key, value in twin.named_parameters()}
+                torch_gradients = {key: value.grad for key, value in reference.named_parameters()}
                 assert_close(layout, {"params": gradients}, torch_gradients, "gradient")
             theirs.step()
             vector, state = update(vector, as_vector(gradients), state)
             params = as_tree(vector, params)
-        final = {key: value for key, value in twin.state_dict().items() if key in layout}
+        final = {key: value for key, value in reference.state_dict().items() if key in layout}
         assert_close(layout, {"params": params, **statistics}, final, "value")
 
 
@@ -175,8 +187,8 @@ def test_three_steps_equal_pytorch(name, monkeypatch):
     ids=["googlenet", "inception_v3"],
 )
 def test_auxiliary_head_equals_pytorch_on_the_papers_grid(head, builder, side):
-    twin = random_twin(builder).double().train()
-    layout, state = slots("", head, (side, side, 16)), twin.state_dict()
+    reference = random_reference(builder).double().train()
+    layout, state = slots("", head, (side, side, 16)), reference.state_dict()
     variables = {
         slot.path: slot.from_torch(state[key].numpy().copy()) for key, slot in layout.items()
     }
@@ -188,8 +200,8 @@ def test_auxiliary_head_equals_pytorch_on_the_papers_grid(head, builder, side):
         [logits] = jax.tree.leaves(sown)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    torch_loss(twin, features, labels).backward()
+    torch_loss(reference, features, labels).backward()
     with jax.enable_x64():
         gradients = jax.jit(jax.grad(loss))(variables["params"])
-    expected = {key: value.grad for key, value in twin.named_parameters()}
+    expected = {key: value.grad for key, value in reference.named_parameters()}
     assert_close(layout, {"params": gradients}, expected, "gradient")

@@ -8,7 +8,7 @@ from tests.training import toys
 @pytest.fixture(scope="module", autouse=True)
 def toy_architecture():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(models.ARCHITECTURES, "toy", toys.Toy)
+        patch.setitem(models.ARCHITECTURES, "toy", models.Architecture(toys.Toy))
         yield
 
 

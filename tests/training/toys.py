@@ -103,5 +103,5 @@ def has_logged(folder, steps):
 
 
 if __name__ == "__main__":
-    models.ARCHITECTURES["toy"] = Toy
+    models.ARCHITECTURES["toy"] = models.Architecture(Toy)
     cli.main()

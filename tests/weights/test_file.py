@@ -91,7 +91,7 @@ def test_views_scalars_and_device_arrays_of_a_users_module_are_kept(path):
         write_state_dict(path, stored)
 
 
-def test_an_auxiliary_head_that_the_twin_lacks_is_left_out_of_the_export(path):
+def test_an_auxiliary_head_that_the_reference_lacks_is_left_out_of_the_export(path):
     write_state_dict(path, random_model("inception_v4", Preprocessing(75), aux_heads=True))
     assert {key.split(".")[0] for key in load_file(path)} == {"features", "last_linear"}
     assert not load(path).module.aux_heads

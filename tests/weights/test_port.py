@@ -16,7 +16,7 @@ from flax_inception.weights import declared
 from flax_inception.weights.imagenet import MEAN, STD
 from flax_inception.weights.labels import ClassNumbers
 from flax_inception.weights.recognise import RELEASED
-from tests.parity.twins import NamedLeNet, random_twin, timm, torch
+from tests.parity.references import NamedLeNet, random_reference, timm, torch
 
 PICTURES = np.random.default_rng(0).integers(256, size=(2, 40, 40, 3), dtype=np.uint8)
 NAMES = ("dog", "cat", "owl")
@@ -25,7 +25,7 @@ STATED = fi.Preprocessing(48, 1.0, mean=MEAN, std=STD)  # with LeNet's crop and 
 
 @pytest.fixture
 def state():
-    return random_twin(lambda: NamedLeNet(3, 3)).state_dict()
+    return random_reference(lambda: NamedLeNet(3, 3)).state_dict()
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def test_timms_flags_default_to_what_timm_would_use():
 
 
 def test_transform_input_is_followed_where_known_and_asked_about_where_likely():
-    state = random_twin("googlenet_torchvision").state_dict()
+    state = random_reference("googlenet_torchvision").state_dict()
     args = argparse.Namespace(val_crop_size=224, val_resize_size=232, weights="DEFAULT")
     model = fi.from_torch({"model": state, "args": args})
     assert model.module.transform_input and model.preprocessing.short_side == 232
@@ -160,22 +160,24 @@ def test_transform_input_is_followed_where_known_and_asked_about_where_likely():
 
 @pytest.mark.parametrize("mean", [MEAN, (0.6, 0.5, 0.3), None])
 def test_the_refusals_lines_are_right_with_and_without_transform_input(mean, tmp_path):
-    twin = random_twin("googlenet_torchvision")
+    reference = random_reference("googlenet_torchvision")
     entries = {"image_size": 64, "mean": mean, "std": mean and STD}
     if mean:  # random filters are not pretrained ones
-        assert fi.from_torch({"model": twin.state_dict(), **entries}).preprocessing.mean == mean
-    filters = twin.conv1.conv.weight.data
+        assert (
+            fi.from_torch({"model": reference.state_dict(), **entries}).preprocessing.mean == mean
+        )
+    filters = reference.conv1.conv.weight.data
     filters.copy_(filters.cumsum(-1) / 2)  # smooth, as learned ones are
-    fi.from_torch({"model": twin.state_dict(), **entries}).save(tmp_path / "saved")
+    fi.from_torch({"model": reference.state_dict(), **entries}).save(tmp_path / "saved")
     with pytest.raises(fi.UserError, match="transform_input=True") as refusal:
         fi.load(tmp_path / "saved").preprocess([])
     lines = re.findall(r"--mean (\S+) --std (\S+)  \((.*)\)", str(refusal.value))
     assert len(lines) == 2
     image = torch.tensor((PICTURES / 255 - (mean or MEAN)) / STD).permute(0, 3, 1, 2)
     for *flags, case in lines:
-        twin.transform_input = "transform_input=True" in case
+        reference.transform_input = "transform_input=True" in case
         told = bulk.open_model(str(tmp_path / "saved"), None if mean else 64, *flags).preprocessing
-        expected = twin._transform_input(image).permute(0, 2, 3, 1)
+        expected = reference._transform_input(image).permute(0, 2, 3, 1)
         np.testing.assert_allclose(told.normalise(PICTURES), expected, atol=1e-4)
 
 
@@ -198,7 +200,7 @@ def test_arrays_may_lie_among_the_networks_own_keys(state):
 
 
 def test_a_modules_head_may_end_in_a_softmax():
-    twin = random_twin(lambda: NamedLeNet(3, 3))
-    twin.fc3 = torch.nn.Sequential(twin.fc3, torch.nn.LogSoftmax(1))
-    assert len(fi.from_torch(twin).labels) == 3
-    assert isinstance(twin.fc3[1], torch.nn.LogSoftmax)
+    reference = random_reference(lambda: NamedLeNet(3, 3))
+    reference.fc3 = torch.nn.Sequential(reference.fc3, torch.nn.LogSoftmax(1))
+    assert len(fi.from_torch(reference).labels) == 3
+    assert isinstance(reference.fc3[1], torch.nn.LogSoftmax)

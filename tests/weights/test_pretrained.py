@@ -81,10 +81,10 @@ def test_offline_the_message_says_what_to_fetch_and_that_works(tmp_path, monkeyp
 
 @pytest.mark.parametrize("tag", pretrained.TORCHVISION_FILES)
 def test_torchvisions_files_download_once_and_open_by_path_too(tag, torch_site, monkeypatch):
-    from tests.parity.twins import random_twin, torch
+    from tests.parity.references import random_reference, torch
 
     file = torch_site.folder / "file"
-    torch.save(random_twin(tag.partition(".")[0]).state_dict(), file)
+    torch.save(random_reference(tag.partition(".")[0]).state_dict(), file)
     checksum = hashlib.sha256(file.read_bytes()).hexdigest()[:8]
     file = file.rename(file.with_name(f"weights-{checksum}.pth"))
     monkeypatch.setitem(pretrained.TORCHVISION_FILES, tag, file.name)
@@ -141,7 +141,7 @@ def test_address_preprocessing_and_labels_are_what_torchvision_lists(tag):
 
 
 def test_released_weights_are_known_in_any_container_and_no_others(tmp_path):
-    from tests.parity.twins import torch
+    from tests.parity.references import torch
 
     tagged = load(V3)
     state = {k: v for k, v in fi.to_torch(tagged).state_dict().items() if "tracked" not in k}
@@ -156,10 +156,10 @@ def test_released_weights_are_known_in_any_container_and_no_others(tmp_path):
 
 
 def test_torchvisions_weights_are_known_by_the_checksummed_file(torch_site, tmp_path, monkeypatch):
-    from tests.parity.twins import random_twin, torch, torchvision
+    from tests.parity.references import random_reference, torch, torchvision
 
     tag, file = "googlenet_torchvision.tv_in1k", tmp_path / "copy.pth"
-    state = random_twin(partial(torchvision.models.GoogLeNet, init_weights=False)).state_dict()
+    state = random_reference(partial(torchvision.models.GoogLeNet, init_weights=False)).state_dict()
     torch.save(state, file)
     name = f"googlenet-{hashlib.sha256(file.read_bytes()).hexdigest()[:8]}.pth"
     monkeypatch.setitem(pretrained.TORCHVISION_FILES, tag, name)

@@ -11,11 +11,11 @@ import pytest
 
 import flax_inception as fi
 from flax_inception.weights.pth import read_pth
-from tests.parity.twins import NamedLeNet, nn, random_twin, torch
+from tests.parity.references import NamedLeNet, nn, random_reference, torch
 
 
 def lenet(seed=0, channels=3, classes=5):
-    return random_twin(lambda: NamedLeNet(channels, classes), seed)
+    return random_reference(lambda: NamedLeNet(channels, classes), seed)
 
 
 def under(prefix, module):
@@ -109,7 +109,7 @@ def test_a_head_with_dropout_is_one_linear_layer_and_a_deeper_one_is_named():
 
 
 def test_wrapped_auxiliary_heads_and_counters_that_overflowed():
-    net = fi.from_torch(random_twin("googlenet_torchvision").state_dict())
+    net = fi.from_torch(random_reference("googlenet_torchvision").state_dict())
     state = {
         key.replace("fc2.", "fc2.1."): value.half() * (np.inf if "tracked" in key else 1)
         for key, value in fi.to_torch(net).state_dict().items()
@@ -128,9 +128,9 @@ def test_four_channels():
 
 def test_one_logit_has_two_labels():
     net = fi.create("googlenet_bn", num_classes=1, width=0.125, small_images=True)
-    from flax_inception.weights.torch_networks import TorchGoogLeNet
+    from flax_inception.models.pytorch.googlenet import TorchGoogLeNet
 
-    module = random_twin(lambda: TorchGoogLeNet(net))
+    module = random_reference(lambda: TorchGoogLeNet(net))
     model = fi.from_torch(module, labels=["cat"], preprocessing=fi.Preprocessing(8))
     assert model.labels == ("not cat", "cat") and fi.to_torch(model).fc.out_features == 1
     pictures = np.full((2, 8, 8, 3), 200, np.uint8)

@@ -28,7 +28,7 @@ DESCRIPTION = run.Description("toy", {"dropout": 0.1}, GREY, ("a", "é"), {"seed
 
 @pytest.fixture
 def old_run(tmp_path, monkeypatch):
-    monkeypatch.setitem(models.ARCHITECTURES, "toy", Toy)
+    monkeypatch.setitem(models.ARCHITECTURES, "toy", models.Architecture(Toy))
     return shutil.copytree(FIXTURE, tmp_path / "a run [é]")
 
 

@@ -13,19 +13,27 @@ import flax_inception as fi
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.inference.load import from_torch, load, to_torch
 from flax_inception.weights.file import write_state_dict
-from tests.parity.twins import BUILDERS, NamedLeNet, assert_same_state, nn, random_twin, timm, torch
+from tests.parity.references import (
+    BUILDERS,
+    NamedLeNet,
+    assert_same_state,
+    nn,
+    random_reference,
+    timm,
+    torch,
+)
 
 safetensors = pytest.importorskip("safetensors.torch")
 
 
 @pytest.fixture
 def lenet():
-    return random_twin("lenet")
+    return random_reference("lenet")
 
 
 @pytest.fixture(scope="module")
 def googlenet():
-    return random_twin("googlenet_torchvision")
+    return random_reference("googlenet_torchvision")
 
 
 def assert_same_model(actual, expected):
@@ -34,19 +42,19 @@ def assert_same_model(actual, expected):
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if "/" not in name])
 def test_a_round_trip_through_a_file_is_bit_exact(name, tmp_path):
-    twin, path = random_twin(name), tmp_path / "export.safetensors"
-    model = from_torch(twin.state_dict())
+    reference, path = random_reference(name), tmp_path / "export.safetensors"
+    model = from_torch(reference.state_dict())
     assert type(model.module) is type(fi.create(name))
     write_state_dict(path, model.to_stored())
     exported = safetensors.load_file(path)
-    assert_same_state(exported, twin.state_dict())
-    twin.load_state_dict(exported, strict=True)
+    assert_same_state(exported, reference.state_dict())
+    reference.load_state_dict(exported, strict=True)
     path.unlink()  # VGG's is half a gigabyte
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if "/" in name])
-def test_other_layouts_become_the_twin_that_computes_the_same(name):
-    original = random_twin(name)
+def test_other_layouts_become_the_reference_that_computes_the_same(name):
+    original = random_reference(name)
     model = from_torch(original.state_dict())
     image = torch.randn(1, *model.preprocessing.shape[::-1], generator=torch.manual_seed(0))
     with torch.no_grad():
@@ -60,9 +68,9 @@ def test_doubles_keep_every_digit(lenet):
 
 
 def test_neither_side_shares_memory_with_the_other(lenet):
-    model, expected = from_torch(lenet), from_torch(random_twin("lenet"))
-    for twin in (lenet, to_torch(model)):
-        for value in twin.state_dict().values():
+    model, expected = from_torch(lenet), from_torch(random_reference("lenet"))
+    for reference in (lenet, to_torch(model)):
+        for value in reference.state_dict().values():
             value.zero_()
     assert_same_model(model, expected)
 
@@ -179,15 +187,15 @@ def test_transform_input_is_an_option_and_leaves_the_weights(googlenet):
 
 @pytest.mark.parametrize("change", ["activation", "padding", "normalisation"])
 def test_a_module_that_computes_something_else_is_refused(change):
-    twin = random_twin("lenet/stacked")
+    reference = random_reference("lenet/stacked")
     if change == "activation":
-        twin.stack[1] = nn.Tanh()
+        reference.stack[1] = nn.Tanh()
     elif change == "padding":
-        twin.stack[0].padding = (2, 2)
+        reference.stack[0].padding = (2, 2)
     else:
-        twin = nn.Sequential(nn.InstanceNorm2d(1), twin)
+        reference = nn.Sequential(nn.InstanceNorm2d(1), reference)
     with pytest.raises(fi.UserError, match="does not give its logits"):
-        from_torch(twin)
+        from_torch(reference)
 
 
 def test_labels_line_up_with_the_head():
@@ -212,9 +220,9 @@ def test_a_preprocessing_that_is_given_must_fit_the_network(lenet):
 
 
 def test_timms_own_preprocessing_comes_with_its_modules_and_folders(tmp_path):
-    twin = random_twin(lambda: timm.create_model("inception_v3.gluon_in1k"))
+    reference = random_reference(lambda: timm.create_model("inception_v3.gluon_in1k"))
     expected = Preprocessing(299, 0.875, "bicubic", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    assert from_torch(twin).preprocessing == expected
-    safetensors.save_file(twin.state_dict(), tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": twin.pretrained_cfg}))
+    assert from_torch(reference).preprocessing == expected
+    safetensors.save_file(reference.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": reference.pretrained_cfg}))
     assert load(tmp_path / "model.safetensors").preprocessing == expected

@@ -126,9 +126,9 @@ class PaperGoogLeNet(nn.Module):
 
 
 def bninception():
-    twin = pytest.importorskip("pretrainedmodels").bninception(CLASSES, pretrained=None)
-    twin.global_pool = nn.AdaptiveAvgPool2d(1)  # its 7x7 pool fits only 224 pixels
-    return twin
+    reference = pytest.importorskip("pretrainedmodels").bninception(CLASSES, pretrained=None)
+    reference.global_pool = nn.AdaptiveAvgPool2d(1)  # its 7x7 pool fits only 224 pixels
+    return reference
 
 
 def from_torchvision(name, **options):
@@ -157,16 +157,16 @@ BUILDERS = {
 }
 
 
-def random_twin(builder, seed=0):
+def random_reference(builder, seed=0):
     """A module in evaluation mode in which no weight or statistic has its neutral value.
 
     The kernels have He's variance, so that the signal neither dies nor swamps the biases.
     """
     with torch.device("meta"):
-        twin = BUILDERS.get(builder, builder)()
-    twin = twin.to_empty(device="cpu").eval()
+        reference = BUILDERS.get(builder, builder)()
+    reference = reference.to_empty(device="cpu").eval()
     generator = torch.Generator().manual_seed(seed)
-    for key, value in twin.state_dict().items():
+    for key, value in reference.state_dict().items():
         if key.endswith("num_batches_tracked"):
             value.random_(1, 1000, generator=generator)
         elif value.ndim > 1:
@@ -176,7 +176,7 @@ def random_twin(builder, seed=0):
             value.uniform_(0.5, 1.5, generator=generator)
         else:
             value.uniform_(-0.3, 0.3, generator=generator)
-    return twin
+    return reference
 
 
 def assert_same_state(actual, expected):

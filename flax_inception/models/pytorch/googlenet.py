@@ -1,4 +1,4 @@
-"""The twins that no PyTorch library has: the tutorial's LeNet, and the GoogLeNets."""
+"""The GoogLeNets in PyTorch, at any width and with either stem."""
 
 from collections import OrderedDict
 from functools import partial
@@ -8,28 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..layers import BatchNorm
-from ..models.googlenet import HEADS_AFTER, MODULES, GoogLeNet
-from . import imagenet
-
-
-def lenet(classes: int) -> nn.Module:
-    layers = OrderedDict(
-        conv1=nn.Conv2d(1, 6, 5),
-        relu1=nn.ReLU(),
-        pool1=nn.MaxPool2d(2),
-        conv2=nn.Conv2d(6, 16, 5),
-        relu2=nn.ReLU(),
-        pool2=nn.MaxPool2d(2),
-        fit=nn.AdaptiveAvgPool2d(5),  # changes nothing at 32 pixels
-        flatten=nn.Flatten(),
-        fc1=nn.Linear(400, 120),
-        relu3=nn.ReLU(),
-        fc2=nn.Linear(120, 84),
-        relu4=nn.ReLU(),
-        fc3=nn.Linear(84, classes),
-    )
-    return nn.Sequential(layers)
+from ...layers import BatchNorm
+from ..googlenet import HEADS_AFTER, IMAGENET_MEAN, IMAGENET_STD, MODULES, GoogLeNet
 
 
 class ConvReLU(nn.Conv2d):
@@ -130,7 +110,7 @@ class TorchGoogLeNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
         if self.transform_input:
-            mean, std = x.new_tensor([imagenet.MEAN, imagenet.STD])[..., None, None]
+            mean, std = x.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
             x = 2 * (x * std + mean) - 1
         auxiliary = []
         for layer in self.children():

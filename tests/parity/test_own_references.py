@@ -1,4 +1,4 @@
-"""The package's own GoogLeNet in PyTorch, which is the twin of what `train` makes by default."""
+"""The package's own GoogLeNet in PyTorch, the reference for what `train` makes by default."""
 
 import chex
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 import flax_inception as fi
 from flax_inception.models import describe
 from tests.models.variables import random_variables
-from tests.parity.twins import random_twin, torch
+from tests.parity.references import random_reference, torch
 
 
 def random_model(name, size, channels, **options):
@@ -24,12 +24,12 @@ def test_a_narrow_model_for_small_images_agrees_and_comes_back():
     assert comparison.agrees, str(comparison)
     assert {"maxpool1", "inception5b", "logits"} <= {row.name for row in comparison.layers}
 
-    twin = fi.to_torch(model)
-    back = fi.from_torch(twin, preprocessing=model.preprocessing)
+    reference = fi.to_torch(model)
+    back = fi.from_torch(reference, preprocessing=model.preprocessing)
     assert describe(back.module) == describe(model.module)
     chex.assert_trees_all_equal(back.variables, model.variables)
     with pytest.raises(fi.UserError, match="--image-size 32"):
-        fi.from_torch(twin).preprocess([])
+        fi.from_torch(reference).preprocess([])
 
 
 # The paper's heads have a fixed pool for 224 pixels, and an adaptive one for the rest.
@@ -40,10 +40,10 @@ def test_a_narrow_model_for_small_images_agrees_and_comes_back():
         ("googlenet_torchvision", [(2, 3, 45, 67)]),
     ],
 )
-def test_in_training_it_gives_the_outputs_of_an_independent_twin(name, shapes):
-    from flax_inception.weights.torch_networks import TorchGoogLeNet
+def test_in_training_it_gives_the_outputs_of_an_independent_reference(name, shapes):
+    from flax_inception.models.pytorch.googlenet import TorchGoogLeNet
 
-    theirs = random_twin(name).train()
+    theirs = random_reference(name).train()
     ours = TorchGoogLeNet(fi.from_torch(theirs.state_dict()).module)
     ours.load_state_dict(theirs.state_dict(), strict=True)
     ours.transform_input = getattr(theirs, "transform_input", False)
