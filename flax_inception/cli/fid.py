@@ -25,7 +25,7 @@ def fid(
         ),
     ],
     reference: Annotated[
-        str | None, Argument(metavar="[REFERENCE]", help="The real images, in any such form.")
+        str | None, Argument(metavar="REFERENCE", help="The real images, in any such form.")
     ] = None,
     metrics: Annotated[
         str,

@@ -52,7 +52,7 @@ def in_zip(path: Path, members: Sequence[str]) -> Images:
         name
         for name in members
         if name.lower().endswith(SUFFIXES)
-        and all(is_visible(part) for part in name.split("/") if part not in ("", "."))
+        and all(is_visible(part) for part in name.split("/") if part not in ("", ".", ".."))
     )
     if not names:
         raise UserError(f"There are no images in {path}.")
@@ -92,7 +92,7 @@ def array_shape(path: Path, member: str) -> tuple[int, ...]:
 def in_memory(images: Any, value_range: ValueRange | None) -> Images:
     """An array, or any iterable of batches, single images and files."""
     if _is_array(images):
-        images = images if hasattr(images, "__array_namespace__") else to_numpy(images)
+        images = images if isinstance(images.dtype, np.dtype) else to_numpy(images)
         check_images(shape := _as_batch(images.shape), images.dtype, value_range)
         return Images(_in_array(images, value_range), shape[0])
     if not isinstance(images, Iterable) or isinstance(images, Mapping | bytes):
@@ -125,7 +125,8 @@ def _in_iterable(items: Iterable[Any], value_range: ValueRange | None) -> Iterat
 
 
 def _in_array(images: Any, value_range: ValueRange | None) -> Iterator[Reader]:
-    images = images.reshape(_as_batch(images.shape))
+    if (shape := _as_batch(images.shape)) != images.shape:  # HDF5's arrays only slice
+        images = np.reshape(images, shape)
     step = max(CHUNK_VALUES // max(math.prod(images.shape[1:]), 1), 1)
     for start in range(0, len(images), step):
         chunk = np.array(images[start : start + step])

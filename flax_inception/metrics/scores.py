@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
@@ -11,7 +12,7 @@ from .frechet import frechet_distance
 from .neighbours import neighbour_metrics
 from .pixels import ValueRange, checked_range
 from .resize import Resize, check_resize
-from .sets import moments_of, open_set
+from .sets import open_set
 from .statistics import METRICS, Metrics, metric_names
 from .subsets import inception_score, kernel_distance
 from .summary import Summary, check_match, check_writable, write_summary
@@ -108,6 +109,8 @@ def report(
             sets["reference"], needs["reference"] = opened, paired
     if save_stats:
         check_writable(save_stats)
+        if isinstance(reference, str | os.PathLike) and _real(reference) == _real(save_stats):
+            raise UserError(f"{save_stats} is the reference. Save the statistics to another file.")
         if not sets["samples"].stored.moments and sets["samples"].images:
             needs["samples"] = [*metrics, "fid", "sfid"]
 
@@ -124,6 +127,10 @@ def report(
     return Report(_scores(metrics, **summaries), settings, summaries)
 
 
+def _real(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
 def _scores(
     metrics: Sequence[str], samples: Summary, reference: Summary | None = None
 ) -> dict[str, float]:
@@ -136,7 +143,7 @@ def _scores(
         elif reference is None:
             continue
         elif from_moments:
-            scores[name] = frechet_distance(*(moments_of(s, feature) for s in (samples, reference)))
+            scores[name] = frechet_distance(*(s.moments_of(feature) for s in (samples, reference)))
         elif name == "kid":
             scores["kid"], scores["kid_std"] = kernel_distance(
                 samples.rows[feature], reference.rows[feature]

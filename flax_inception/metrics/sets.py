@@ -12,7 +12,6 @@ from ..errors import UserError
 from ..weights.recognise import listed
 from . import inputs
 from .features import FIDFeatures, Settings
-from .frechet import Moments
 from .inputs import Images
 from .pixels import ValueRange
 from .statistics import METRICS, FIDStatistics
@@ -30,51 +29,45 @@ class ImageSet(NamedTuple):
 
     def missing(self, metrics: Sequence[str]) -> list[str]:
         """The metrics that need a pass over the images. What cannot be served is refused now."""
-        moments, rows = self.stored.moments, self.stored.rows
-        missing = []
+        missing, (_, count, moments, rows) = [], self.stored
         for name in metrics:
             need = METRICS[name]
-            if need.feature in rows or (need.moments and need.feature in moments):
-                self.check_size(
-                    name, len(rows[need.feature]) if need.feature in rows else self.stored.images
-                )
-                continue
-            self.check_size(name, self.images.total if self.images else self.stored.images)
-            # Beside ADM's statistics lies only a part of their images.
-            if not self.images or (need.moments and moments):
+            if need.feature in rows:
+                self.check_size(name, len(rows[need.feature]))
+            elif need.moments and need.feature in moments:
+                self.check_size(name, count)
+            # The images beside ADM's statistics are only a part of their set.
+            elif self.images and not (need.moments and moments):
+                self.check_size(name, self.images.total)
+                missing.append(name)
+            else:
+                self.check_size(name, count)
                 raise UserError(
                     f"The statistics of {self.name} do not serve {name}. Give the images, "
                     f"or compute the statistics again with {name} among the metrics."
                 )
-            missing.append(name)
         return missing
 
     def summarise(
         self, metrics: Sequence[str], features: FIDFeatures | None, progress: Progress
     ) -> Summary:
-        """With all that `metrics` need."""
-        settings, count, moments, rows = self.stored
-        if missing := self.missing(metrics):
-            assert features and self.images
-            statistics = FIDStatistics(features, missing)
-            for batch in features.stream(self.images.readers):
-                statistics.update(batch)
-                progress(statistics.count, self.images.total)
-            for name in missing:
-                self.check_size(name, statistics.count)
-            new = statistics.summary()
-            if moments or rows:  # they may be of other images, and with unknown weights
-                return Summary(settings, count, moments | new.moments, rows | new.rows)
-            return new
-        return Summary(settings, count, moments, rows)
+        """With all that `metrics` need. `features` is needed only if something is missing."""
+        if not (missing := self.missing(metrics)):
+            return self.stored
+        assert features and self.images
+        statistics = FIDStatistics(features, missing)
+        for batch in features.stream(self.images.readers):
+            statistics.update(batch)
+            progress(statistics.count, self.images.total)
+        for name in missing:
+            self.check_size(name, statistics.count)
+        old, new = self.stored, statistics.summary()
+        count = old.images if old.moments else new.images
+        return Summary(new.settings, count, old.moments | new.moments, old.rows | new.rows)
 
     def check_size(self, metric: str, count: int | None) -> None:
         if count is not None and count < (least := METRICS[metric].min_images):
             raise UserError(f"{metric} needs at least {least} images, and {self.name} has {count}.")
-
-
-def moments_of(summary: Summary, feature: str) -> Moments:
-    return summary.moments.get(feature) or Moments.of(summary.rows[feature])
 
 
 def open_set(source: Any, role: str, value_range: ValueRange | None) -> ImageSet:

@@ -27,6 +27,9 @@ class Summary(NamedTuple):
     moments: dict[str, Moments]
     rows: dict[str, np.ndarray]
 
+    def moments_of(self, feature: str) -> Moments:
+        return self.moments.get(feature) or Moments.of(self.rows[feature])
+
 
 def check_match(sets: Mapping[str, Settings]) -> Settings:
     """All that is known of the settings of these named sets, unless they are known to differ."""
@@ -77,7 +80,7 @@ def from_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> Summary:
         for name, key in ROW_KEYS.items()
         if key in arrays and (ours or name == "pool")  # others' logits may have the bias
     }
-    count = int(arrays["count"]) if ours else None
+    count = int(arrays["count"]) if ours and "count" in arrays else None
     moments = {
         name: Moments(
             read(mean, WIDTHS[name], dtype=np.float64),
@@ -113,6 +116,8 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 def write_summary(path: str | os.PathLike[str], summary: Summary) -> None:
     check_writable(path)
+    if "pool" in summary.rows:  # pytorch-fid reads only the moments
+        summary = summary._replace(moments=summary.moments | {"pool": summary.moments_of("pool")})
     with replacing(path, _is_ours) as draft, draft.open("wb") as file:
         np.savez(file, **to_arrays(summary))
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import sys
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,7 @@ def default_file() -> Path:
 
 def _download(address: str, path: Path) -> Path:
     with urlopen(address, timeout=TIMEOUT) as response, replacing(path) as draft:
+        print(f"Downloading {address} to {path}", file=sys.stderr)
         with draft.open("wb") as file:
             shutil.copyfileobj(response, file)
         if not _is_genuine(draft):

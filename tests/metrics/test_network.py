@@ -109,7 +109,8 @@ def test_adms_statistics_serve_fid_and_its_images_only_the_rest(weights, images,
     np.savez(
         path := tmp_path / "adm.npz", images[:8], mu=np.zeros(2048), sigma=np.zeros((2048,) * 2)
     )
-    scores = fi.generative_metrics(images[:8], path, "fid,precision", weights)
+    fi.generative_metrics(path, None, "recall", weights, save_stats=(saved := tmp_path / "s.npz"))
+    scores = fi.generative_metrics(images[:8], saved, "fid,precision", weights)
     assert scores["precision"] == 1
     assert scores["fid"] > 100  # its images would give 0
     with pytest.raises(fi.UserError, match="do not serve sfid"):

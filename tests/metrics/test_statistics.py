@@ -100,13 +100,15 @@ def test_two_hosts_count_each_image_once():
 
 
 def test_a_saved_file_serves_its_metrics_and_pytorch_fid(tmp_path):
-    metrics, path = "fid,kid,is,recall", tmp_path / "ours.npz"
+    metrics, path = "kid,is,recall", tmp_path / "ours.npz"
     ours, other = statistics(features(20), metrics), statistics(features(30, 1), metrics)
     ours.save(path)
     ours.save(path)  # its own earlier output
     assert fi.generative_metrics(path, other, metrics) == fi.generative_metrics(
         ours, other, metrics
     )
+    with pytest.raises(fi.UserError, match="is the reference"):
+        fi.generative_metrics(other, path, save_stats=path)
     with pytest.raises(fi.UserError, match="do not serve sfid"):
         fi.generative_metrics(path, path, "sfid")
     peer = pytest.importorskip("pytorch_fid.fid_score")
