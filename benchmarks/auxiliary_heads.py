@@ -11,18 +11,20 @@ import sys
 from contextlib import closing
 from itertools import islice
 
+import jax
 import numpy as np
 
 import flax_inception as fi
 from flax_inception.data.augmentation import Augmentation
 from flax_inception.data.batches import eval_batches, train_batches
 from flax_inception.data.datasets import open_dataset
-from flax_inception.training.loop import STATISTICS_BATCHES
-from flax_inception.training.plan import fit_to_devices, make_plan
+from flax_inception.training.batch_stats import recompute_batch_stats
+from flax_inception.training.data_parallel import DataParallel
+from flax_inception.training.devices import fit_to_devices
+from flax_inception.training.evaluation import evaluate
+from flax_inception.training.inputs import BATCH_STATS_BATCHES
+from flax_inception.training.planning import make_plan
 from flax_inception.training.recipes import RECIPES
-from flax_inception.training.replicas import Replicas
-from flax_inception.training.statistics import settled_variables
-from flax_inception.training.step import Learner
 
 NETWORKS = {
     "LeNet": ("lenet", {}),
@@ -31,25 +33,33 @@ NETWORKS = {
 }
 
 
-def accuracies(plan, replicas, seed, stops):
+def accuracies(plan, parallel, state, seed, stops):
     """One run's test accuracy after each of the steps in `stops`."""
-    learner, recipe, dataset = replicas.learner, plan.recipe, plan.dataset
+    recipe, dataset = plan.recipe, plan.dataset
 
     def training():
         return train_batches(
             dataset.train, plan.preprocessing, recipe.augmentation, recipe.batch_size, seed
         )
 
-    state = replicas.replicate(learner.first_state(learner.initialise(seed), seed))
+    state = parallel.replicate(state)
     with closing(training()) as first, closing(training()) as batches:
-        sample = list(islice(first, STATISTICS_BATCHES))
+        sample = [batch.images for batch in islice(first, BATCH_STATS_BATCHES)]
         for steps in np.diff(stops, prepend=0):
-            stretch = islice(batches, steps)
-            while call := list(islice(stretch, replicas.capacity)):
-                state, _ = replicas.train(state, replicas.stage(call))
-            variables = settled_variables(replicas, replicas.fetch(state), sample)
+            for batch in islice(batches, steps):
+                state, metrics, _ = parallel.train_step(state, parallel.shard(batch[:2]))
+                jax.block_until_ready(metrics)  # many queued collectives deadlock XLA's CPU runtime
+            model = recompute_batch_stats(parallel, state, sample)
             tests = eval_batches(dataset.held_out, plan.preprocessing, recipe.batch_size)
-            yield replicas.evaluate(variables, tests).summary()["top1"]
+            yield evaluate(parallel, model, tests).summary()["top1"]
+
+
+def first_states(plan, seeds):
+    """They share their functions, so that one compiled step serves them all."""
+    states = [
+        plan.create_state(plan.initialise(seed)).replace(seed=np.int32(seed)) for seed in seeds
+    ]
+    return [jax.tree.structure(states[0]).unflatten(jax.tree.leaves(state)) for state in states]
 
 
 def main():
@@ -75,11 +85,11 @@ def main():
     for title in arguments.networks:
         name, options = NETWORKS[title]
         plan = make_plan(name, dataset, recipe, None, options)
-        learner = Learner(plan.module, recipe, plan.preprocessing, len(dataset.train))
-        replicas = Replicas(learner, fit_to_devices(recipe, None, chosen=True)[1])
+        devices = fit_to_devices(recipe, None, chosen=True)[1]
+        parallel = DataParallel(recipe, plan.preprocessing, devices)
         runs = []
-        for seed in range(arguments.seeds):
-            runs.append(list(accuracies(plan, replicas, seed, stops)))
+        for seed, state in enumerate(first_states(plan, range(arguments.seeds))):
+            runs.append(list(accuracies(plan, parallel, state, seed, stops)))
             print(f"{title}, seed {seed}: {runs[-1]}", file=sys.stderr)
         cells = (f"{c.mean():.1f}% ± {c.std(ddof=1):.1f}" for c in 100 * np.transpose(runs))
         print(f"| {title} |", " | ".join(cells), "|", flush=True)

@@ -92,10 +92,10 @@ def commands(tag, scratch):
 
 def functions(tag, scratch):
     import jax
+    import optax
 
     import flax_inception as fi
-    from flax_inception.training.packing import to_stored
-    from flax_inception.training.step import Learner
+    from flax_inception.training.stored_state import to_stored
     from flax_inception.weights import checkpoints, storage
 
     fi.setup()
@@ -108,8 +108,8 @@ def functions(tag, scratch):
     yield "`fi.count`", partial(fi.count, model.module, model.preprocessing.shape)
     yield "`model.predict`, one photo", partial(model.predict, scratch / "one")
 
-    learner = Learner(model.module, fi.Recipe(), model.preprocessing, examples=1000)
-    variables, state = jax.device_get((model.variables, learner.first_state(model.variables, 0)))
+    state = fi.TrainState.create(model.module, model.variables, optax.adamw(1e-3))
+    variables, state = jax.device_get((model.variables, state))
     folder, steps = storage.locate(scratch / "run"), iter([1, 2])
 
     def save():

@@ -205,7 +205,7 @@ def test_a_run_records_its_origins_and_writes_a_trace(finished, tmp_path, monkey
     origin = json.loads(Path("run/run.json").read_text())["origin"]
     assert origin == {"data": str(tmp_path / "data"), "weights": str(tmp_path / "base")}
     (trace,) = Path("run/tensorboard/plugins/profile").glob("*/*.xplane.pb")
-    assert b"dot" in trace.read_bytes() and not list(finished.folder.rglob("*.xplane.pb"))
+    assert b"dot" in trace.read_bytes() and not list(Path("base").rglob("*.xplane.pb"))
     assert run.read_description(finished.folder).origin == {"data": "digits", "weights": None}
 
 
