@@ -127,7 +127,7 @@ def traced(
     if not isinstance(module, nn.Module):
         raise UserError(f"Expected a Flax Linen module, not a {type(module).__name__}.")
     if not isinstance(input_shape, Sequence) or not all(
-        isinstance(size, Integral) and size > 0 for size in input_shape
+        isinstance(size, Integral) and int(size) > 0 for size in input_shape
     ):
         raise UserError(
             f"input_shape must be one example's shape, such as (224, 224, 3), not {input_shape!r}."

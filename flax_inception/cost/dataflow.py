@@ -38,7 +38,8 @@ def dataflow(jaxpr: Jaxpr) -> list[Node]:
     steps = list(_inlined(jaxpr, numbers, (), count(len(numbers))))
     parents = {path[:end] for _, path, _, _ in steps for end in range(len(path))} | {()}
     nodes = [Node((), "input", _shape(jaxpr.invars[-1]))]
-    made_by, running = {len(jaxpr.invars) - 1: nodes[0]}, None
+    made_by: dict[int | None, Node] = {len(jaxpr.invars) - 1: nodes[0]}
+    running = None  # the innermost module whose equations these are
     for equation, path, operands, results in steps:
         inputs = list(dict.fromkeys(made_by[number] for number in operands if number in made_by))
         if not inputs:
@@ -93,8 +94,9 @@ def _operation(equation: JaxprEqn) -> str:
     """In words, if it deserves a box of its own."""
     name, params = equation.primitive.name, equation.params
     if name == "conv_general_dilated":
-        kernel, axes = equation.invars[1].aval.shape, params["dimension_numbers"].rhs_spec
-        return _window("conv", [kernel[axis] for axis in axes[2:]], params["window_strides"])
+        kernel: Any = equation.invars[1].aval
+        size = [kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
+        return _window("conv", size, params["window_strides"])
     if name in WINDOWS and params["window_dimensions"][-1] == 1:
         return _window(WINDOWS[name], params["window_dimensions"][1:-1], params["window_strides"])
     if name in GLOBAL_POOLS and tuple(params["axes"]) == (1, 2):

@@ -44,8 +44,7 @@ def compare_training(model: Model, reference: Any, images: np.ndarray) -> dict[s
     layout = slots(architecture, module, images.shape[1:])
     place = {name: index for index, name in enumerate(outputs)}
     arrays = flatten_dict({**state, "params": params})
-    gradients = {key: value.grad for key, value in theirs.tensors.items() if value.requires_grad}
-    gradients = {key: value for key, value in gradients.items() if value is not None}
+    gradients = {key: x.grad for key, x in theirs.tensors.items() if x.grad is not None}
     statistics = {key: value for key, value in theirs.tensors.items() if not value.requires_grad}
     if used == 1:  # one side has no auxiliary heads, so the other's were left out
         statistics = {k: v for k, v in statistics.items() if not k.lower().startswith("aux")}
@@ -70,13 +69,14 @@ def compare_training(model: Model, reference: Any, images: np.ndarray) -> dict[s
 def _train(module: nn.Module, heads: int, variables: Any, images: jax.Array) -> Any:
     def loss(params: Any, images: jax.Array) -> Any:
         mutable = [*variables.keys() - {"params"}, AUX_LOGITS, COLLECTION]
-        logits, state = module.apply(
+        logits, changed = module.apply(
             variables | {"params": params},
             images,
             train=True,
             rngs=jax.random.key(0),
             mutable=mutable,
         )
+        state = dict(changed)
         sown = flatten_dict(state.pop(AUX_LOGITS, {}))
         auxiliary = {".".join(path[:-1]): each for path, (*_, each) in sown.items()}
         counted = [logits, *auxiliary.values()] if len(auxiliary) == heads else [logits]

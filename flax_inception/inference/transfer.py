@@ -66,7 +66,7 @@ def with_channels(model: Model, channels: int) -> Model:
     sources = np.resize(order, channels)
 
     def per_channel(values: Sequence[float]) -> tuple[float, ...]:
-        return (float(np.mean(values)),) if channels == 1 else tuple(values[i] for i in sources)
+        return (float(np.mean(values)),) if channels == 1 else tuple(np.take(values, sources))
 
     mean, std = per_channel(preprocessing.mean), per_channel(preprocessing.std)
     preprocessing = replace(preprocessing, mean=mean, std=std, bgr=False)

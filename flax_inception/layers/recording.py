@@ -86,6 +86,6 @@ def activations(
         block = jax.jit(lambda v, x: fi.activations(net, v, x)["inception4a"])(variables, images)
     """
     asked = [mutable] if isinstance(mutable, str) else mutable or ()
-    _, state = module.apply(variables, images, mutable=[COLLECTION, *asked], **options)
+    state = dict(module.apply(variables, images, mutable=[COLLECTION, *asked], **options)[1])
     outputs = by_name(state.pop(COLLECTION, {}))
     return outputs if mutable is None else (outputs, state)

@@ -130,22 +130,28 @@ def _draw(layout: Layout, titles: dict[str, list[Node]], depth: int) -> Figure:
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-lanes / 2, lanes / 2), ylim=(rows - 0.5, -0.5))
     axes.set_axis_off()
     half, size = BOX_HEIGHT / 2, FONT_SIZE * scale
+    framed: set[Node] = set()
     for title, block in titles.items():
         top, *_, bottom = sorted(layout.places[node][1] for node in block)
-        corner, height = (0.1 - lanes / 2, top - 0.45), bottom - top + 0.9
-        axes.add_patch(Rectangle(corner, lanes - 0.2, height, fc="#f7f7f7", ec="#cccccc", zorder=0))
-        write(axes, 0.17 - lanes / 2, bottom + 0.3, title, size=1.25 * size, weight="bold")
+        heading = {"size": 1.25 * size, "weight": "bold"}
+        if {node for node, (_, row) in layout.places.items() if top <= row <= bottom} == {*block}:
+            corner, sides = (0.1 - lanes / 2, top - 0.45), (lanes - 0.2, bottom - top + 0.9)
+            axes.add_patch(Rectangle(corner, *sides, fc="#f7f7f7", ec="#cccccc", zorder=0))
+            write(axes, 0.17 - lanes / 2, bottom + 0.3, title, **heading)
+            framed.update(block)
+        else:  # it stands beside other layers, which a frame would take in
+            lane = layout.places[block[-1]][0]
+            write(axes, lane + 0.05, bottom + 0.5, title, va="center", **heading)
     lines = [
         [(lane, row + side) for lane, row in arrow for side in (-half, half)][1:-1]
         for arrow in layout.arrows
     ]
     axes.add_collection(LineCollection(lines, colors="#666666", linewidths=0.9, zorder=1))
-    in_blocks = {node for block in titles.values() for node in block}
     for node, (lane, row) in layout.places.items():
         colour = next((COLOURS[kind] for kind in COLOURS if kind in node.operation), "#ffffff")
         corner = lane - BOX_WIDTH / 2, row - half
         axes.add_patch(Rectangle(corner, BOX_WIDTH, BOX_HEIGHT, fc=colour, ec="#666666", zorder=2))
-        name = ".".join(node.path[depth + (node in in_blocks) :]) if node.is_layer else ""
+        name = ".".join(node.path[depth + (node in framed) :]) if node.is_layer else ""
         texts = [*filter(None, (name, node.operation, "x".join(map(str, node.shape))))]
         for place, text in enumerate(texts):
             y, fitted = row + 0.2 * (place - (len(texts) - 1) / 2), size * min(1, 22 / len(text))

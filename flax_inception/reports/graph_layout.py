@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from statistics import fmean
 from typing import NamedTuple
-
-import numpy as np
 
 from ..cost.dataflow import Node
 
@@ -40,7 +39,7 @@ def lay_out(nodes: Sequence[Node]) -> Layout:
     lanes: dict[Hashable, float] = {}
     for row in range(max(rows.values()) + 1):
         items = [item for item in seen if rows[item] == row]
-        wanted = [np.mean([lanes[each] for each in above[item]] or [0]) for item in items]
+        wanted = [fmean([lanes[each] for each in above[item]] or [0]) for item in items]
         lanes.update(zip(items, _spread(wanted) if len(items) > 1 else [0.0], strict=True))
     places = {item: (lanes[item], rows[item]) for item in rows}
     arrows = [[places[item] for item in route] for route in routes]
@@ -52,7 +51,7 @@ def _spread(wanted: Sequence[float]) -> list[float]:
     pools: list[list[float]] = []
     for index, place in enumerate(wanted):
         pools.append([place - index])
-        while len(pools) > 1 and np.mean(pools[-2]) > np.mean(pools[-1]):
+        while len(pools) > 1 and fmean(pools[-2]) > fmean(pools[-1]):
             pools[-2:] = [pools[-2] + pools[-1]]
-    means = (float(np.mean(pool)) for pool in pools for _ in pool)
+    means = (fmean(pool) for pool in pools for _ in pool)
     return [mean + index for index, mean in enumerate(means)]

@@ -155,5 +155,5 @@ def test_a_shape_with_a_batch_is_named_as_it_was_given():
 
 
 def test_a_name_is_no_module():
-    with pytest.raises(fi.UserError, match="takes a Flax Linen module, not a str"):
+    with pytest.raises(fi.UserError, match="a Flax Linen module, not a str"):
         fi.count("googlenet", (224, 224, 3))
