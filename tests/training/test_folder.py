@@ -10,6 +10,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from flax_inception.errors import UserError
+from flax_inception.models import create, describe
 from flax_inception.training.folder import claimed
 from flax_inception.training.job import train
 from flax_inception.training.metric_writer import MetricWriter, read_metrics
@@ -63,6 +64,21 @@ def test_a_folder_starts_afresh_only_if_it_has_no_checkpoint_of_any_name(folder)
     with pytest.raises(UserError, match="holds best, and no checkpoint"), claimed(folder, other):
         pass
     assert run.read_description(folder) == DESCRIPTION
+
+
+def test_a_run_from_before_an_option_existed_resumes_with_its_default(folder):
+    def described(options):
+        return run.Description("inception_v3", options, GREY, ("a", "b"), {"seed": 0})
+
+    options = describe(create("inception_v3", num_classes=2))[1]
+    old = described({name: value for name, value in options.items() if name != "fid_pools"})
+    run.write_description(folder, old)
+    (folder / "checkpoints" / "5").mkdir(parents=True)
+    with claimed(folder, described(options)):
+        assert run.read_description(folder) == old
+    other = described(options | {"fid_pools": True})
+    with pytest.raises(UserError, match="fid_pools is False there"), claimed(folder, other):
+        pass
 
 
 def test_a_full_disk_gets_a_message_and_loses_nothing(folder, monkeypatch):
