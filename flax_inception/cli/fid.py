@@ -38,6 +38,10 @@ def fid(
         Literal["tensorflow", "pytorch", "clean"],
         Option(help="As in ADM and torch-fidelity, in pytorch-fid, or in clean-fid."),
     ] = "tensorflow",
+    value_range: Annotated[
+        str | None,
+        Option(metavar="BLACK,WHITE", help="Of arrays that are not uint8, such as -1,1."),
+    ] = None,
     weights: Annotated[
         Path | None,
         Option(metavar="FILE", help="The 2015 Inception network. [default: downloaded once]"),
@@ -67,8 +71,9 @@ def fid(
             bars[role](done, total, ())
 
         names = metric_names(metrics)
+        levels: Any = None if value_range is None else value_range.split(",")
         result = report(
-            samples, reference, names, weights, resize, save_stats=save_stats, watch=watch
+            samples, reference, names, weights, resize, levels, save_stats=save_stats, watch=watch
         )
     notes = sys.stderr if as_json else sys.stdout
     print(json.dumps(result.scores) + "\n" if as_json else _table(result.scores), end="")
@@ -91,7 +96,11 @@ def _table(scores: dict[str, float]) -> str:
 def _basis(result: "Report") -> str:
     """What a paper must state beside the scores."""
     sets = (f"{role.capitalize()}: {_size(summary)}." for role, summary in result.sets.items())
-    return " ".join([*sets, f"Resize: {result.settings.resize or 'not recorded'}."])
+    resize = result.settings.resize or "not recorded"
+    unknown = [role for role, summary in result.sets.items() if not summary.settings.resize]
+    if unknown and result.settings.resize:
+        resize += f", but not recorded for the {unknown[0]}"
+    return " ".join([*sets, f"Resize: {resize}."])
 
 
 def _size(summary: "Summary") -> str:

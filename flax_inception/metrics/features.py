@@ -57,8 +57,9 @@ class FeatureNetwork(nn.Module):
 class FIDFeatures:
     """A pure function from images to their features, for your own `jit`, `pmap` or `shard_map`.
 
-    It takes [..., H, W, 3] images of any size, and gives a dict of float32 arrays: `pool`
-    [..., 2048], sFID's `spatial` [..., 2023], and the Inception Score's `logits` [..., 1008].
+    It takes [..., H, W, 3] or [..., 3, H, W] images of any size, and gives a dict of float32
+    arrays: `pool` [..., 2048], sFID's `spatial` [..., 2023], and the Inception Score's `logits`
+    [..., 1008].
 
     Args:
         weights: a file of the 2015 network. By default it is downloaded, once.

@@ -40,7 +40,8 @@ def fid(
 
     Args:
         samples, reference: each a folder, a zip file, an .npz or .npy file of images or of
-            statistics, an [N, H, W, 3] array, an iterable of batches, or a `FIDStatistics`.
+            statistics, an [N, H, W, 3] or [N, 3, H, W] array, an iterable of batches, or a
+            `FIDStatistics`.
         weights: a file of the 2015 Inception network. By default it is downloaded, once.
         resize: "tensorflow" as in ADM and torch-fidelity, "pytorch" as in pytorch-fid, or "clean".
         value_range: black and white in arrays that are not uint8, such as `(-1, 1)`.
@@ -79,7 +80,7 @@ def generative_metrics(
     Example:
         fi.generative_metrics("samples.npz", "photos/", ["fid", "kid", "is"])
     """
-    options = weights, resize, checked_range(value_range), precision, save_stats
+    options = weights, resize, value_range, precision, save_stats
     return report(samples, reference, metric_names(metrics), *options).scores
 
 
@@ -96,6 +97,7 @@ def report(
 ) -> Report:
     """The scores, and what they rest on. All that can be refused is, before an image is read."""
     check_resize(resize)
+    value_range = checked_range(value_range)
     paired = [name for name in metrics if name != "is"]
     if paired and reference is None and not save_stats:
         raise UserError(

@@ -89,9 +89,9 @@ def open_set(source: Any, role: str, value_range: ValueRange | None) -> ImageSet
                 f"{path} is no set of images. Give a folder, a zip file, or an .npz or .npy file."
             )
         with zipfile.ZipFile(path) as archive:
-            members = archive.namelist()
-        if members and all(member.endswith(".npy") for member in members):
-            return _open_npz(path, members, value_range)
+            names, members = archive.namelist(), archive.infolist()
+        if names and all(name.endswith(".npy") for name in names):
+            return _open_npz(path, names, value_range)
         return ImageSet(str(path), images=inputs.in_zip(path, members))
 
 

@@ -94,24 +94,20 @@ def from_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> Summary:
     if ours:
         known = {field: str(arrays[field]) for field in Settings._fields if field in arrays}
         return Summary(Settings(**known), count, moments, rows)
-    named = CLEAN_FID_NAME.fullmatch(path.stem)
-    # Only ADM's evaluator writes sFID's statistics.
-    resize = (
-        named[1].removeprefix("legacy_")
-        if named
-        else "tensorflow"
-        if "spatial" in moments
-        else None
-    )
-    return Summary(
-        Settings(resize), None if moments or not rows else len(rows["pool"]), moments, rows
-    )
+    resize = "tensorflow" if "spatial" in moments else None  # only ADM's evaluator writes those
+    if named := CLEAN_FID_NAME.fullmatch(path.stem):
+        resize = named[1].removeprefix("legacy_")
+    count = len(rows["pool"]) if rows and not moments else None
+    return Summary(Settings(resize), count, moments, rows)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     if Path(path).suffix.lower() != ".npz":
         raise UserError(f"Cannot write {path}: end its name with .npz.")
     check_replaceable(path, _is_ours)
+    folder = next(each for each in Path(path).expanduser().absolute().parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"Cannot write {path}: {folder} is not a writable folder.")
 
 
 def write_summary(path: str | os.PathLike[str], summary: Summary) -> None:
@@ -123,5 +119,8 @@ def write_summary(path: str | os.PathLike[str], summary: Summary) -> None:
 
 
 def _is_ours(path: Path) -> bool:
+    """Not if a user has added arrays to it, such as the images."""
+    written = {VERSION_KEY, "count", *Settings._fields, *ROW_KEYS.values()}
+    written.update(*(spellings[0] for spellings in MOMENT_KEYS.values()))
     with np.load(path) as arrays:
-        return VERSION_KEY in arrays
+        return VERSION_KEY in arrays and written.issuperset(arrays)

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import flax_inception as fi
+from flax_inception.metrics import inputs
 from flax_inception.metrics.sets import open_set
 
 
@@ -40,6 +41,7 @@ def test_array_files(images, tmp_path):
     np.savez(tmp_path / "adm.npz", images, np.arange(24))
     np.savez_compressed(tmp_path / "named.npz", labels=np.arange(24), images=images)
     np.savez(tmp_path / "fortran.npz", np.asfortranarray(images))
+    np.savez(tmp_path / "channels_first.npz", images.transpose(0, 3, 1, 2))
     np.save(tmp_path / "plain.npy", images)
     for file in tmp_path.iterdir():
         np.testing.assert_array_equal(pixels(file), images)
@@ -54,12 +56,50 @@ def test_an_npz_is_streamed(tmp_path):
     assert (count, peak < 2e6) == (2000, True)
 
 
+def test_fortran_order_is_streamed_too(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "FORTRAN_BYTES", 5 * images[0].nbytes)
+    path, grey = tmp_path / "fortran.npz", images[..., [0, 0, 0]]
+    for array, expected in (images.reshape(4, 6, 40, 56, 3), images), (images[..., 0], grey):
+        np.savez_compressed(path, np.asfortranarray(array))
+        np.testing.assert_array_equal(pixels(path), expected)
+    monkeypatch.setattr(inputs, "FORTRAN_BYTES", 2**19)
+    np.savez(path, np.zeros((4000, 32, 32), np.uint8, order="F"))
+    tracemalloc.start()
+    next(open_set(path, "", None).images.readers)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2e6
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_name_that_a_zip_file_repeats_gives_each_image(images, tmp_path):
+    for image in images[:3]:
+        with zipfile.ZipFile(tmp_path / "set.zip", "a") as archive, archive.open("0.png", "w") as f:
+            Image.fromarray(image).save(f, "png")
+    np.testing.assert_array_equal(pixels(tmp_path / "set.zip"), images[:3])
+
+
+def test_pytorchs_tensors_datasets_and_loaders(images):
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor(images).permute(0, 3, 1, 2)
+    dataset = torch.utils.data.Subset(tensor, range(24))
+    for source in tensor, dataset, torch.utils.data.DataLoader(dataset, 7):
+        np.testing.assert_array_equal(pixels(source), images)
+    np.testing.assert_array_equal(pixels(tensor.bfloat16().requires_grad_(), (0, 255)), images)
+    for grey in tensor[:, :1], tensor[:, 0], tensor[:, 0].split(7), list(tensor[:, :1]):
+        np.testing.assert_array_equal(pixels(grey), images[..., [0, 0, 0]])
+
+
 def test_arrays_and_batches(images):
     by_device = images.reshape(4, 6, 40, 56, 3)
     uneven = [images[:5], images[5:5], jnp.asarray(images[5:])]
     for source in images, jnp.asarray(images), by_device, list(images), uneven, iter([by_device]):
         np.testing.assert_array_equal(pixels(source), images)
-    for grey in images[..., 0], images[..., :1], list(images[..., 0]):
+    pictures = ([Image.fromarray(image) for image in batch] for batch in by_device)
+    np.testing.assert_array_equal(pixels(pictures), images)
+    assert len(pixels(images[:3, ..., 0])) == 3
+    last_of_three = np.split(images[..., 0], [21])
+    for grey in images[..., 0], images[..., :1], list(images[..., 0]), last_of_three:
         np.testing.assert_array_equal(pixels(grey), images[..., [0, 0, 0]])
 
 
@@ -92,7 +132,7 @@ def test_floats_are_clipped_and_rounded_in_their_stated_range(images):
         (lambda x: x.astype(int), None, "range is not known"),
         (lambda x: x.astype(float), (0, 1), "far outside"),
         (lambda x: x * np.nan, (0, 1), "NaN"),
-        (lambda x: x.transpose(0, 3, 1, 2), None, "channels-first"),
+        (lambda x: list(x[..., 0].reshape(8, 3, 40, 56)), None, "one RGB image or three grey"),
         (lambda x: x[..., :2], None, r"\[N, H, W, 3\]"),
         (lambda x: [(x, np.arange(24))], None, "Leave the labels out"),
         (lambda x: 3, None, "not a int"),
@@ -134,6 +174,7 @@ def test_bad_files_are_named(images, tmp_path):
         ({"reference": None}, "needs a reference"),
         ({"metrics": "is"}, "is needs at least 10 images, and the samples"),
         ({"save_stats": "stats.txt"}, r"end its name with \.npz"),
+        ({"save_stats": f"{__file__}/stats.npz"}, "not a writable folder"),
         ({}, "no weights file"),
     ],
 )

@@ -57,8 +57,9 @@ def test_the_command_gives_the_metrics_of_torch_fidelitys_features(
 ):
     for index, image in enumerate(images[:14]):
         Image.fromarray(image).save(tmp_path / f"{index:02}.png")
-    np.savez(real := tmp_path / "real.npz", images[14:])
+    np.savez(real := tmp_path / "real.npz", images[14:].transpose(0, 3, 1, 2) / 127.5 - 1)
     saved, options = tmp_path / "saved.npz", ["--weights", str(weights), "--metrics", ALL]
+    options += ["--value-range", "-1,1"]
     with pytest.raises(SystemExit, match="0"):
         main(["fid", str(tmp_path), str(real), *options, "--json", "--save-stats", str(saved)])
     out, err = capsys.readouterr()
@@ -72,13 +73,17 @@ def test_the_command_gives_the_metrics_of_torch_fidelitys_features(
         main(["fid", str(saved), "--metrics", "is"])  # which needs no weights
     assert f"Inception Score  {wanted['is']:.3f}"[:-1] in capsys.readouterr().out
     with pytest.raises(SystemExit, match=r"tensorflow for .*saved\.npz, clean for"):
-        main(["fid", str(real), str(saved), *options[:2], "--resize", "clean"])
+        main(["fid", str(real), str(saved), *options, "--resize", "clean"])
+    np.savez(theirs := tmp_path / "theirs.npz", feats=expected["pool"])
+    with pytest.raises(SystemExit, match="0"):
+        main(["fid", str(saved), str(theirs), "--metrics", "recall"])
+    assert "tensorflow, but not recorded for the reference" in capsys.readouterr().out
 
 
 def test_trained_features_on_the_host_and_in_a_users_pmap(weights, images, expected):
     features = fi.FIDFeatures(weights, value_range=(-1, 1))
     batches = list(features.stream(in_memory(images[:18], None).readers))
-    mapped = jax.pmap(features)(images[:2, None] / 127.5 - 1)
+    mapped = jax.pmap(features)(images[:2, None].transpose(0, 1, 4, 2, 3) / 127.5 - 1)
     for name, rows in mapped.items():
         assert_close(np.concatenate([batch[name] for batch in batches]), expected[name][:18])
         assert_close(np.asarray(rows)[:, 0], expected[name][:2])

@@ -131,6 +131,13 @@ def test_other_tools_files_are_read_and_never_overwritten(tmp_path):
         ours.save(path)
 
 
+def test_our_file_is_not_overwritten_once_it_holds_a_users_arrays(tmp_path):
+    (ours := statistics(features(4), "is")).save(path := tmp_path / "ours.npz")
+    np.savez(path, labels=np.arange(4), **dict(np.load(path)))
+    with pytest.raises(fi.UserError, match="Will not overwrite"):
+        ours.save(path)
+
+
 def test_statistics_that_are_known_not_to_match_are_refused(tmp_path):
     batch = features(6)
     ours = statistics(batch, "kid")
