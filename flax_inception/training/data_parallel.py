@@ -87,7 +87,7 @@ class DataParallel:
 
         return jax.tree.map(copy, fetch(tree))
 
-    def shard(self, rows: T) -> T:
+    def shard(self, rows: Any) -> Any:
         """This host's rows of a global batch, spread over its devices."""
         shares = jax.tree.map(lambda x: x.reshape(len(self.local_devices), -1, *x.shape[1:]), rows)
         return jax.make_array_from_process_local_data(self._sharded, shares)

@@ -3,8 +3,11 @@
 from itertools import groupby
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
+from ..errors import UserError
 from .recipes import Recipe
 
 
@@ -33,7 +36,7 @@ def schedule(recipe: Recipe, examples: int) -> optax.Schedule | None:
 def optimiser(recipe: Recipe, examples: int) -> optax.GradientTransformation:
     """Checkpoints name an optimiser's state by its place in these chains, so they must stay."""
     if not isinstance(recipe.optimiser, str):
-        return recipe.optimiser
+        return _with_fixed_types(recipe.optimiser, recipe.param_dtype)
     rate, decay = schedule(recipe, examples), recipe.weight_decay
     l2 = optax.add_decayed_weights(decay, _kernels)
     updates = {
@@ -57,6 +60,27 @@ def state_structure(opt_state: optax.OptState) -> str:
         return own + [name for child in node.children() for name in names(child)]
 
     return " ".join(name for name, _ in groupby(names(jax.tree.structure(opt_state))))
+
+
+def _with_fixed_types(
+    custom: optax.GradientTransformation, dtype: DTypeLike
+) -> optax.GradientTransformation:
+    """Its first state has the types that an update gives it, since the step is compiled once."""
+    update = optax.with_extra_args_support(custom).update
+
+    def init(params: optax.Params) -> optax.OptState:
+        first, loss = custom.init(params), jax.ShapeDtypeStruct((), dtype)
+        try:
+            _, later = jax.eval_shape(update, params, first, params, value=loss)
+            return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), first, later)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(
+                f"This optimiser cannot be used: {str(error).rstrip('.')}. Its update is given "
+                "the gradients, its state, the parameters and the loss as `value`, and must "
+                "return a state of the same structure."
+            ) from error
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _kernels(params: optax.Params) -> optax.Params:

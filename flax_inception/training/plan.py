@@ -90,13 +90,16 @@ class Plan:
         def cast(x: Any) -> Any:
             return x.astype(recipe.param_dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-        weights = {"label_smoothing": recipe.label_smoothing, "aux_weight": recipe.aux_weight}
         return TrainState.create(
             self.module,
             jax.tree.map(cast, variables),
             optimiser(recipe, len(self.dataset.train)),
             seed=recipe.seed,
-            loss_fn=partial(classification_loss, **weights),
+            loss_fn=partial(
+                classification_loss,
+                label_smoothing=recipe.label_smoothing,
+                aux_weight=recipe.aux_weight,
+            ),
             trainable=self.trainable,
             ema_decay=recipe.averaging,
             accumulate=recipe.accumulate,
@@ -113,7 +116,8 @@ class Plan:
         }
         for resolved in ("model", "options", "image_size", "white"):  # stored as they came out
             del settings[resolved]
-        if not isinstance(custom := self.recipe.optimiser, str):
+        if self.recipe.custom_optimiser:
+            custom = optimiser(self.recipe, len(self.dataset.train))
             opt_state = jax.eval_shape(custom.init, select(self.shapes["params"], self.trainable))
             settings |= dict.fromkeys(OPTIMISER_SETTINGS)
             settings["optimiser"] = f"Optax ({state_structure(opt_state)})"

@@ -1,6 +1,7 @@
 """`TrainState`: all that one train step hands to the next."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -92,8 +93,8 @@ class TrainState(struct.PyTreeNode):
         Example:
             >>> state = fi.TrainState.create(net, net.init(key, images), optax.lamb(1e-3))
         """
-        # Copies, since a step that is given the state to reuse deletes its arrays.
-        model_state = jax.tree.map(jnp.array, unfreeze(nn.unbox(dict(variables))))
+        copy = partial(jax.device_put, may_alias=False)  # donating a state deletes its arrays
+        model_state = copy(unfreeze(nn.unbox(dict(variables))))
         params = model_state.pop("params")
         learned = select(params, trainable)
         return cls(
@@ -101,8 +102,8 @@ class TrainState(struct.PyTreeNode):
             seed=jnp.int32(seed),
             params=params,
             model_state=model_state,
-            opt_state=optimiser.init(learned),
-            ema=jax.tree.map(jnp.array, learned) if ema_decay else None,
+            opt_state=copy(optimiser.init(learned)),
+            ema=copy(learned) if ema_decay else None,
             apply_fn=adapt(module).apply,
             optimiser=optax.with_extra_args_support(optimiser),
             loss_fn=loss_fn,

@@ -15,6 +15,7 @@ from ..layers.conv import frozen_statistics
 from ..layers.foreign import flax_layers_across_devices
 from ..ops import across_devices, batch_axis
 from ..ops.dtypes import widen
+from .all_reduce import all_reduce_mean
 from .state import TrainState, Tree, merge, select
 
 Groups = Sequence[Sequence[int]] | None
@@ -56,9 +57,9 @@ def train_step(
     with data_parallel_layers(axis_name, norm_groups), matmul_precision(batch[0].dtype):
         grads, model_state, metrics = _accumulate(loss_fn, params, state, batch)
     if axis_name:
-        grads, metrics = lax.pmean((grads, metrics), axis_name)
-    if norm_groups:
-        model_state = average_batch_stats(model_state, axis_name)
+        grads, metrics = all_reduce_mean((grads, metrics), axis_name)
+        if norm_groups:
+            model_state = average_batch_stats(model_state, axis_name)
     return state.apply_gradients(grads, metrics["loss"]).replace(model_state=model_state), metrics
 
 
@@ -93,10 +94,10 @@ def step_key(state: TrainState) -> Array:
     return jax.random.fold_in(jax.random.key(state.seed), state.step)
 
 
-def average_batch_stats(model_state: Tree, axis_name: str | None) -> Tree:
+def average_batch_stats(model_state: Tree, axis_name: str) -> Tree:
     """One set of running averages, where each group of devices has seen its own batch."""
     return {
-        name: lax.pmean(tree, axis_name) if name == "batch_stats" else tree
+        name: all_reduce_mean(tree, axis_name) if name == "batch_stats" else tree
         for name, tree in model_state.items()
     }
 

@@ -75,7 +75,7 @@ def _mismatch(what: str) -> UserError:
 
 
 def _names(path: Any) -> tuple[str, ...]:
-    return tuple(jax.tree_util.keystr([key], simple=True) for key in path)
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _is_key(x: Any) -> bool:

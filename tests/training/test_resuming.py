@@ -44,18 +44,28 @@ def test_a_users_optimiser_is_used_as_it_is(float64):
             {"kernel": optax.adafactor(0.01), "bias": optax.sgd(0.1)},
             {"dense": {"kernel": "kernel", "bias": "bias"}},
         ),
+        lambda: optax.GradientTransformation(
+            lambda _: 0,  # a Python int, which becomes a float
+            lambda g, size, _: (optax.tree.scale(-1 / (9 + size), g), size + optax.tree.norm(g)),
+        ),
     ],
-    ids=["wrapped", "key-bfloat16-infinity", "by-path"],
+    ids=["wrapped", "key-bfloat16-infinity", "by-path", "home-made"],
 )
 def test_a_users_optimiser_resumes_to_the_same_bits_and_logs_no_rate(make, tmp_path):
     whole = train(Modeless(), "digits", tmp_path / "whole", **SHORT, optimiser=make())
     half = shutil.copytree(whole.folder, tmp_path / "half", ignore=shutil.ignore_patterns("8"))
-    with pytest.raises(UserError, match=r"optimiser is Optax \(\w.* there and Optax \(TraceState"):
+    with pytest.raises(UserError, match=r"optimiser is Optax \(.* there and Optax \(TraceState"):
         train(Modeless(), "digits", half, **SHORT, optimiser=optax.sgd(0.1, momentum=0.9))
     resumed = train(Modeless(), "digits", half, **SHORT, optimiser=make())
     chex.assert_trees_all_equal(resumed.model.variables, whole.model.variables)
     assert len(metrics_of(half)) == 8 and not metrics_of(half, "learning_rate")
     assert json.loads((half / "run.json").read_text())["settings"]["learning_rate"] is None
+
+
+def test_an_optimiser_that_needs_a_line_search_is_refused_at_once(tmp_path):
+    with pytest.raises(UserError, match=r"cannot be used: .*value_fn"):
+        train(Modeless(), "digits", tmp_path / "run", optimiser=optax.lbfgs())
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_checkpoint_holds_the_real_tree_and_a_state_of_other_arrays_is_refused(tmp_path):
