@@ -15,15 +15,15 @@ import numpy as np
 
 import flax_inception as fi
 from flax_inception.compiler import lowering
-from flax_inception.compiler.cpu import backend
+from flax_inception.compiler.cpu import backend, operations
 from flax_inception.compiler.cpu.kernels.winograd import factors, point_count
 from flax_inception.compiler.cpu.library import library
-from flax_inception.compiler.cpu.operations import Region
 from flax_inception.compiler.cpu.program import Header, Step, ceil_div, size_of
+from flax_inception.compiler.cpu.region import Region
 from flax_inception.compiler.cpu.table import Table, build_table
 from flax_inception.compiler.cpu.target import current
 from flax_inception.compiler.graph import FLOAT32, Conv, Tensor
-from flax_inception.ops.window import POINT
+from flax_inception.layers.window import POINT
 
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
@@ -98,7 +98,7 @@ def peak_rate():
     """Products a second, in a layer so deep and small that it does nothing else."""
     x, out = Tensor((1, 48, 1, 1024), FLOAT32), Tensor((1, 48, 1, 64), FLOAT32)
     region, kernel = Region(current(), set(), [x], [out]), np.ones((1, 1, 1024, 64), FLOAT32)
-    region.add([Conv(x=x, out=out, kernel=kernel, window=POINT, dtype=FLOAT32)])
+    operations.add(region, [Conv(x=x, out=out, kernel=kernel, window=POINT, dtype=FLOAT32)])
     ((op, seconds),) = step_times(region, 300)
     return products(op) / seconds
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flax_inception.runtime import MALLOC
+from flax_inception.compiler.cpu.process import MALLOC
 
 WORKER = Path(__file__).with_name("contenders.py")
 # The largest difference from the first contender, as a share of its largest output.

@@ -1,4 +1,6 @@
 from .compiler.accelerate import accelerate as accelerate
+from .compiler.plain import plain as plain
+from .compiler.platforms import setup as setup
 from .cost import Cost as Cost
 from .cost import count as count
 from .data.augmentation import Augmentation as Augmentation
@@ -21,6 +23,7 @@ from .layers import BatchNorm as BatchNorm
 from .layers import Conv as Conv
 from .layers import Network as Network
 from .layers import activations as activations
+from .layers.batch_axis import across_devices as across_devices
 from .layers.blocks import GridReduction as GridReduction
 from .layers.blocks import ScaledResidual as ScaledResidual
 from .layers.blocks import Stack as Stack
@@ -37,11 +40,8 @@ from .models import create as create
 from .models.googlenet import GoogLeNet as GoogLeNet
 from .models.googlenet import InceptionBlock as InceptionBlock
 from .models.googlenet import NaiveInceptionBlock as NaiveInceptionBlock
-from .ops import across_devices as across_devices
-from .ops import plain as plain
 from .reports.diagram import diagram as diagram
 from .reports.explanation import explain as explain
-from .runtime import setup as setup
 from .training.job import TrainingResult as TrainingResult
 from .training.job import train as train
 from .training.loss import classification_loss as classification_loss

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from flax_inception.runtime import GLIBC, MALLOC
+from flax_inception.compiler.cpu.process import GLIBC, MALLOC
 
 FAULTS = """
 import resource, flax_inception as fi

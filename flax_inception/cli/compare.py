@@ -31,9 +31,9 @@ def compare(
     white: bulk.White = None,
 ) -> None:
     """Run a model here and in PyTorch, layer by layer. The exit status is 1 if they differ."""
-    from .. import runtime
+    from ..compiler import platforms
 
-    runtime.setup()
+    platforms.setup()
 
     from ..inference import compare as comparing
 

@@ -23,9 +23,9 @@ def embed(
     """Write each image's path, and the features that the model's last layer reads."""
     bulk.check_output(out, ".npz", ".csv")
 
-    from .. import runtime
+    from ..compiler import platforms
 
-    runtime.setup()
+    platforms.setup()
 
     from ..inference.inputs import as_source
     from ..reports.features import write_features

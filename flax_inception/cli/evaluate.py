@@ -40,9 +40,9 @@ def evaluate(
     white: bulk.White = None,
 ) -> None:
     """Score a model on the data's held-out split, or on all of it if it has none."""
-    from .. import runtime
+    from ..compiler import platforms
 
-    runtime.setup()
+    platforms.setup()
 
     from ..data.datasets import open_dataset
     from ..reports.text import printable

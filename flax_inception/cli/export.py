@@ -34,9 +34,9 @@ def export(
     if source.is_file() and target.is_file() and target.samefile(source):
         raise UserError(f"{out} is the model itself. Give --out another name.")
 
-    from .. import runtime
+    from ..compiler import platforms
 
-    runtime.setup()
+    platforms.setup()
 
     from ..inference.export import export
 

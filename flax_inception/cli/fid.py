@@ -53,9 +53,9 @@ def fid(
     as_json: Annotated[bool, Option("--json", help="Print the scores as one JSON line.")] = False,
 ) -> None:
     """Score generated images: FID, sFID, KID, Inception Score, precision, recall and more."""
-    from .. import runtime
+    from ..compiler import platforms
 
-    runtime.setup()
+    platforms.setup()
 
     from ..metrics.scores import report
     from ..metrics.statistics import metric_names

@@ -53,9 +53,9 @@ def predict(
     if explain and others:
         raise UserError("--explain takes a single network. Leave --ensemble out.")
 
-    from .. import runtime
+    from ..compiler import platforms
 
-    runtime.setup()
+    platforms.setup()
 
     from ..inference.inputs import as_source
     from ..reports.text import csv_rows, printable

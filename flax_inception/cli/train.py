@@ -99,10 +99,10 @@ def train(
     if devices is not None and devices < 1:
         raise UserError(f"--devices must be at least 1, not {devices}.")
 
-    from .. import runtime
+    from ..compiler import platforms
     from ..training import hosts, job
 
-    runtime.setup(devices)
+    platforms.setup(devices)
     _silence_orbax()
     with ExitStack() as in_a_pod:
         if coordinator is not None:

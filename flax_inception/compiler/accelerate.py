@@ -15,9 +15,10 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from ..errors import UserError
-from ..ops import plain
-from ..ops.forms import is_plain
-from .lowering import backend, lower
+from .autodiff import differentiable
+from .deferred import jvp, transpose
+from .lowering import lower, placement
+from .plain import is_plain, plain
 from .quantise import Ranges
 
 P = ParamSpec("P")
@@ -97,7 +98,8 @@ def _changed_an_object(arguments: Any, leaves: Iterable[Any]) -> bool:
 
 def _bind(jaxpr: ClosedJaxpr, arguments: list[Any], ranges: Ranges | None) -> list[Any]:
     """Tracers that the function closed over become arguments too."""
-    if jaxpr.effects:
+    mapped = jax.sharding.get_abstract_mesh().manual_axes  # an all-reduce along these is no effect
+    if any(getattr(effect, "name", None) not in mapped for effect in jaxpr.effects):
         return jaxpr_as_fun(jaxpr)(*arguments)
     captured = [const for const in jaxpr.consts if isinstance(const, jax.core.Tracer)]
 
@@ -119,27 +121,19 @@ def _through_xla(jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Callable[..., lis
 def _jvp(primals: Any, tangents: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
     if ranges:
         raise UserError("int8 has no gradient. Compile in float32 or bfloat16.")
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    function = _function_of(moving, jaxpr, primals)
-    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+    function = partial(differentiable, jaxpr) if _suits_rewriting(jaxpr) else jaxpr_as_fun(jaxpr)
+    return jvp(function, primals, tangents)
+
+
+def _suits_rewriting(jaxpr: ClosedJaxpr) -> bool:
+    """A graph keeps no shardings, and a TPU has gradients of its own for pools."""
+    meshes = (aval.sharding.mesh for aval in jaxpr.in_avals)
+    explicit = any(mesh.explicit_axes for mesh in (*meshes, jax.sharding.get_abstract_mesh()))
+    return not explicit and jax.default_backend() != "tpu"
 
 
 def _transposed(cotangents: Any, *arguments: Any, jaxpr: ClosedJaxpr, ranges: Any) -> Any:
-    linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
-    function = _function_of(linear, jaxpr, arguments)
-    transpose = jax.linear_transpose(function, *(arguments[i].aval for i in linear))
-    found = dict(zip(linear, transpose(list(map(ad.instantiate_zeros, cotangents))), strict=True))
-    return [found.get(i) for i in range(len(arguments))]
-
-
-def _function_of(places: list[int], jaxpr: ClosedJaxpr, arguments: Any) -> Callable[..., Any]:
-    """Of the arguments at these places alone."""
-
-    def function(*values: Any) -> list[Any]:
-        filled = dict(enumerate(arguments)) | dict(zip(places, values, strict=True))
-        return jaxpr_as_fun(jaxpr)(*filled.values())
-
-    return function
+    return transpose(jaxpr_as_fun(jaxpr), cotangents, arguments)
 
 
 def _batched(arguments: Any, axes: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
@@ -154,12 +148,8 @@ def _batched(arguments: Any, axes: Any, jaxpr: ClosedJaxpr, ranges: Ranges | Non
 
 def _lowering(context: Any, *operands: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
     """XLA gets the function as it was, unless kernels can run it whole on each device."""
-    module, function = context.module_context, _through_xla(jaxpr, ranges)
-    mesh = getattr(module.axis_context, "mesh", None)
-    devices = mesh.size if mesh else getattr(module.axis_context, "num_devices", 1)
-    whole = devices == 1 or (mesh and set(mesh.axis_names) <= set(module.axis_context.manual_axes))
-    (platform, *others), exported = module.platforms, module.lowering_parameters.for_export
-    if whole and not (others or exported) and backend(platform):
+    function, (platform, devices) = _through_xla(jaxpr, ranges), placement(context)
+    if platform:
         function = lambda *arguments: lower(jaxpr, arguments, platform, ranges, devices)  # noqa: E731
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from ..ops import plain
-from ..ops.forms import is_plain
 from .lowering import lower
+from .plain import is_plain, plain
 from .quantise import Ranges
 
 

@@ -86,10 +86,14 @@ def conform(value: Any, aval: Any) -> Any:
         value = value.reshape(aval.shape)
     if getattr(value, "dtype", aval.dtype) != aval.dtype:
         value = value.astype(aval.dtype)
-    axes = _varying(aval) and _varying(aval) - _varying(jax.typeof(value))
-    return lax.pcast(value, tuple(axes), to="varying") if axes else value
+    if not hasattr(aval, "manual_axis_type") or not jax.sharding.get_abstract_mesh().manual_axes:
+        return value
+    wanted, actual = varying(aval), varying(jax.typeof(value))
+    if actual - wanted:  # such as batch statistics, which are the same on each device already
+        value = lax.pmean(value, tuple(actual - wanted))
+    return lax.pcast(value, tuple(wanted - actual), to="varying") if wanted - actual else value
 
 
-def _varying(aval: Any) -> frozenset[Any]:
+def varying(aval: Any) -> frozenset[Any]:
     """The axes of a `shard_map` along which it differs from device to device."""
-    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else frozenset()
+    return aval.manual_axis_type.varying

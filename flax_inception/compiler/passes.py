@@ -1,10 +1,11 @@
 """Rewrites from graph to graph that pay on any platform."""
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-from ..ops.window import POINT
-from .graph import Conv, Graph, Layer, Node, Pool, Tensor
+from ..layers.window import POINT
+from .graph import ByChannel, Conv, Graph, Layer, Node, Pool, Split, Tensor, namespace, normalises
 
 
 def simplify(graph: Graph) -> Graph:
@@ -14,7 +15,7 @@ def simplify(graph: Graph) -> Graph:
 def fuse(graph: Graph) -> Graph:
     """Fold each bias, batch norm, residual sum, ReLU and conversion into the layer before it."""
     users, nodes = graph.users(), dict[Node, None]()  # a dict, to remove from it and keep the order
-    producers: dict[Tensor, Layer] = {}
+    producers: dict[Tensor, Layer | ByChannel] = {}
     for node in graph.nodes:
         if type(node) is Layer:
             for after in _either_way(node):
@@ -26,6 +27,8 @@ def fuse(graph: Graph) -> Graph:
         nodes[node] = None
         if isinstance(node, Layer):
             producers[node.out] = node
+        elif normalises(node):
+            producers[node.outputs[0]] = node
     return replace(graph, nodes=list(nodes))
 
 
@@ -47,6 +50,43 @@ def move_pools(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes).pruned()
 
 
+def fold_gains(graph: Graph, learning: Container[Tensor]) -> Graph:
+    """Move each gain into its kernel, where its gradient needs no activation."""
+
+    def folded(node: Node) -> Node:
+        if isinstance(node, Conv) and node.gain is not None and node.out in learning:
+            return replace(node, kernel=node.kernel * node.gain.reshape(1, 1, 1, -1), gain=None)
+        return node
+
+    return replace(graph, nodes=list(map(folded, graph.nodes)))
+
+
+def merge_siblings(graph: Graph, learning: Container[Tensor]) -> Graph:
+    """The 1x1s that open a block's branches become one, and so do their gradients: the input is
+    read once, and its gradient written once."""
+    groups: dict[object, list[Any]] = {}
+    for node in graph.nodes:
+        key: object = node
+        if isinstance(node, Conv) and node.window == POINT and node.out in learning:
+            alike = node.x, node.dtype, node.out.dtype, node.precision, node.relu, node.bias is None
+            key = node if node.residual else alike
+        groups.setdefault(key, []).append(node)
+    return replace(graph, nodes=[node for group in groups.values() for node in _merged(group)])
+
+
+def _merged(convs: list[Any]) -> list[Node]:
+    if len(convs) == 1:
+        return convs
+    first, parts = convs[0], tuple(conv.out for conv in convs)
+    kernels, biases = [conv.kernel for conv in convs], [conv.bias for conv in convs]
+    xp, bias = namespace(*kernels, *biases), None
+    if first.bias is not None:
+        bias = xp.concatenate([xp.broadcast_to(c.bias, c.out.shape[3:]) for c in convs])
+    kernel = xp.concatenate(kernels, 3)
+    whole = Tensor((*first.out.shape[:3], kernel.shape[3]), first.out.dtype)
+    return [replace(first, out=whole, kernel=kernel, bias=bias), Split(whole, parts)]
+
+
 def _either_way(layer: Layer) -> list[Layer]:
     """A sum can be folded into either of its terms."""
     if not layer.residual:
@@ -54,8 +94,12 @@ def _either_way(layer: Layer) -> list[Layer]:
     return [layer, replace(layer, x=layer.residual, residual=layer.x)]
 
 
-def _compose(first: Layer, then: Layer) -> Layer | None:
-    if then.gain is None and then.bias is None and not then.residual:
+def _compose(first: Layer | ByChannel, then: Layer) -> Layer | ByChannel | None:
+    only_relu = then.gain is None and then.bias is None and not then.residual
+    if isinstance(first, ByChannel):
+        relu = first.relu or then.relu
+        return replace(first, outputs=(then.out,), relu=relu) if only_relu else None
+    if only_relu:
         last = first if first.relu else then
         return replace(first, out=then.out, relu=last.relu, relu_number=last.relu_number)
     if first.relu or first.residual:

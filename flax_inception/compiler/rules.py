@@ -8,10 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.window import POINT, Window
-from .graph import FLOAT32, Concat, Conv, Layer, Node, Opaque, Pool, Tensor, is_known
+from ..layers.batch_axis import BatchAxis
+from ..layers.window import POINT, Window
+from .graph import (
+    FLOAT32,
+    AllReduce,
+    ByChannel,
+    Concat,
+    Conv,
+    Layer,
+    Node,
+    Opaque,
+    Pool,
+    Tensor,
+    channel_vector,
+    is_known,
+)
 
 CHANNELS_LAST = (0, 3, 1, 2)
+MAX_TRACED_DENSE = 2**22  # weights, which are copied a few times
 Avals = Sequence[Any]  # the shapes and types of the operands, and then of the result
 
 
@@ -89,12 +104,16 @@ class Rules:
         return self._add_node(Conv(x=x, out=_result(avals), kernel=kernel, window=window, **fields))
 
     def rule_dot_general(self, avals: Avals, x: Any, kernel: Any, **p: Any) -> Tensor | None:
-        """Only with known weights: a dense layer's take longer to pack than to multiply by."""
+        """Traced weights take longer to pack than to multiply by, unless XLA would convert them."""
         rows = avals[0]
         dense = rows.ndim == 2 and p["dimension_numbers"] == (((1,), (0,)), ((), ()))
-        if not (dense and is_known(kernel) and kernel.ndim == 2):
+        if not dense or isinstance(kernel, Tensor) or kernel.ndim != 2:
             return None
-        flattened = len(x.shape) == 4 and x.shape[0] == rows.shape[0]
+        converted = id(kernel) in self._converted and kernel.size <= MAX_TRACED_DENSE
+        if not (is_known(kernel) or converted):
+            return None
+        kernel = self._converted.get(id(kernel), kernel)
+        flattened = len(x.shape) == 4 and x.shape[0] == rows.shape[0] and is_known(kernel)
         x = x if flattened else self._image(x, rows.shape)
         window = POINT._replace(size=x.shape[1:3])
         fields = {"window": window, "dtype": rows.dtype, "precision": p["precision"]}
@@ -118,11 +137,29 @@ class Rules:
     def rule_reduce_window_sum(self, avals: Avals, x: Any, **p: Any) -> Tensor | None:
         return self.rule_reduce_window_max(avals, x, "sum", **p)
 
-    def rule_response_norm(self, avals: Avals, x: Any, *others: Any, **_: Any) -> Tensor | None:
+    def rule_alexnet_response_norm(
+        self, avals: Avals, x: Any, *others: Any, **_: Any
+    ) -> Tensor | None:
         if len(avals) > 2:  # its derivative has the same name
             return None
         x = self._image(x, avals[0].shape)
         return self._add_node(Pool(x=x, out=_result(avals), kind="response_norm", window=POINT))
+
+    def rule_training_batch_norm(
+        self, avals: Avals, x: Any, *operands: Any, jaxpr: Any, **_: Any
+    ) -> list[Tensor] | None:
+        if len(avals) != 7 or avals[0].ndim not in (2, 4) or not is_known(operands[2]):
+            return None  # its derivatives have the same name
+        x, (*affine, epsilon) = self._image(x, avals[0].shape), operands
+        moments, axis = (channel_vector(x), channel_vector(x)), _batch_axis(jaxpr)
+        self.nodes.append(ByChannel("moments", (x,), (), moments))
+        if axis:
+            local, moments = moments, (channel_vector(x), channel_vector(x))
+            self.nodes.append(AllReduce(axis.pool, local, moments))
+        vectors = *moments, *(self._image(each, moments[0].shape) for each in affine)
+        y = _result(avals[:5])
+        self.nodes.append(ByChannel("normalise", (x,), vectors, (y,), float(epsilon), axis=axis))
+        return [y, *moments]
 
     def rule_reduce_sum(self, avals: Avals, x: Any, axes: Any, **_: Any) -> Tensor | None:
         if len(shape := avals[0].shape) != 4 or sorted(axes) != [1, 2]:
@@ -190,6 +227,16 @@ class Rules:
     def rule_broadcast_in_dim(self, avals: Avals, x: Tensor, shape: Any, **p: Any) -> Tensor | None:
         in_order = sorted(p["broadcast_dimensions"]) == list(p["broadcast_dimensions"])
         return x if in_order and math.prod(shape) == math.prod(x.shape) else None
+
+
+def _batch_axis(jaxpr: Any) -> BatchAxis | None:
+    """The devices that a batch norm's all-reduce spans, if there are several."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name.startswith("psum"):
+            groups = equation.params.get("axis_index_groups")
+            axis = BatchAxis(equation.params["axes"], groups)
+            return axis if axis.size() > 1 else None
+    return None
 
 
 def _four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

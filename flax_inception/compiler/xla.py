@@ -8,26 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..ops.normalisation import alexnet_response_norm
-from ..ops.window import LAYOUT, POINT
+from ..layers.normalisation import alexnet_response_norm
+from ..layers.window import LAYOUT, POINT
+from . import xla_training
 from .graph import (
     BFLOAT16,
     FLOAT32,
     UINT8,
+    ByChannel,
     Concat,
     Conv,
     Grid,
+    KernelGradient,
     Layer,
     Node,
     Opaque,
     Pool,
-    Tensor,
+    Split,
     Weights,
 )
 from .quantise import round_kernel
 from .sharing import Packed, shared
 
-Arrays = dict[Tensor, Any]
+Arrays = dict[Any, Any]  # by tensor
 
 
 def run(nodes: Sequence[Node], arrays: Arrays) -> None:
@@ -38,16 +41,34 @@ def run(nodes: Sequence[Node], arrays: Arrays) -> None:
             arrays.update(zip(node.outputs, node.function(*inputs), strict=True))
         elif isinstance(node, Concat):
             arrays[node.out] = jnp.concatenate([x.astype(node.out.dtype) for x in inputs], 3)
+        elif isinstance(node, Split):
+            widths = [part.shape[3] for part in node.outputs]
+            arrays.update(zip(node.outputs, lax.split(inputs[0], widths, 3), strict=True))
+        elif isinstance(node, ByChannel):
+            arrays.update(zip(node.outputs, xla_training.by_channel(node, *inputs), strict=True))
+        elif isinstance(node, KernelGradient):
+            arrays[node.out] = xla_training.kernel_gradient(node, *inputs)
         else:
-            arrays[node.out] = _layer(node, *inputs)
+            arrays[node.out] = _finish(node, _before_gain(node, arrays), arrays.get(node.residual))
 
 
-def _layer(layer: Layer, x: Array, residual: Array | None = None) -> Array:
+def _before_gain(layer: Layer, arrays: Arrays) -> Array:
+    x = arrays[layer.x]
     if isinstance(layer, Conv):
-        y = _integer_sums(layer, x) if layer.grid else _sums(layer, x)
-    else:
-        y = _pool(layer, x) if isinstance(layer, Pool) else x
-        y = y.astype(FLOAT32) * _channels(layer.x.scale, 1)
+        if layer.transposed:
+            return xla_training.input_gradient(layer, x)
+        return _integer_sums(layer, x) if layer.grid else _sums(layer, x)
+    if isinstance(layer, Pool):
+        if layer.transposed:
+            x = xla_training.pool_gradient(layer, x, arrays.get(layer.argmax))
+        elif layer.argmax:
+            x, arrays[layer.argmax] = xla_training.max_pool_with_argmax(layer, x)
+        else:
+            x = _pool(layer, x)
+    return x.astype(FLOAT32) * _channels(layer.x.scale, 1)
+
+
+def _finish(layer: Layer, y: Array, residual: Array | None) -> Array:
     y = y * _channels(layer.gain, 1) + _channels(layer.bias, 0)
     y = y if residual is None else y + residual.astype(FLOAT32)
     y = jax.nn.relu(y) if layer.relu else y

@@ -12,7 +12,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from ..errors import UserError
-from ..ops import plain
 
 Path = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -23,7 +22,7 @@ _OUTPUT = "layer output"
 
 
 def trace(module: nn.Module, x: jax.ShapeDtypeStruct, options: dict[str, Any]) -> tuple[Any, Jaxpr]:
-    """The shapes of the module's parameters, and its plain computation. Nothing is compiled."""
+    """The shapes of the module's parameters, and its computation. Nothing is compiled."""
 
     def init(x: jax.Array) -> Any:
         return nn.unbox(module.init(jax.random.key(0), x, **options))
@@ -33,9 +32,8 @@ def trace(module: nn.Module, x: jax.ShapeDtypeStruct, options: dict[str, Any]) -
             key = jax.random.key(0)
             return module.apply(variables, x, rngs=key, mutable=list(variables), **options)
 
-    with plain():
-        variables = jax.eval_shape(init, x)
-        return variables.get("params", {}), jax.make_jaxpr(apply)(variables, x).jaxpr
+    variables = jax.eval_shape(init, x)
+    return variables.get("params", {}), jax.make_jaxpr(apply)(variables, x).jaxpr
 
 
 def _mark(method: Callable, args: tuple, kwargs: dict, context: Any) -> Any:

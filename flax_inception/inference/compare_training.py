@@ -18,7 +18,6 @@ from ..layers import AUX_LOGITS, Dropout
 from ..layers.foreign import adapt
 from ..layers.recording import COLLECTION, by_name
 from ..models import describe
-from ..ops import plain
 from ..weights.layout import Slot, slots
 from .comparison import LayerError, Rows, measure
 from .model import Model
@@ -34,7 +33,7 @@ def compare_training(model: Model, reference: Any, images: np.ndarray) -> dict[s
     images = images.astype(np.float64)
     theirs = run_reference(reference.double().train().requires_grad_(), architecture, images)
     heads = max(len(theirs.logits) - 1, 0)
-    with jax.enable_x64(), plain(), nn.intercept_methods(_without_dropout):
+    with jax.enable_x64(), nn.intercept_methods(_without_dropout):
         variables = jax.tree.map(_widened, nn.unbox(dict(model.variables)))
         results = jax.jit(partial(_train, module, heads))(variables, images)
     (params, inputs), (outputs, state, used) = jax.device_get(results)

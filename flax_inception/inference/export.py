@@ -10,8 +10,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from ..compiler.plain import plain
 from ..errors import UserError
-from ..ops import plain
 from ..runtime import check_not_forked
 from ..weights.atomic import Recogniser, replacing
 from ..weights.file import write_state_dict

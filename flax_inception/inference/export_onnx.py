@@ -15,7 +15,7 @@ import numpy as np
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..layers import AveragePool, MaxPool
-from ..ops.window import Window
+from ..layers.window import Window
 from ..weights.stored import preprocessing_to_json
 from .model import Model
 

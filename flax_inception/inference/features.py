@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from ..compiler.plain import plain
 from ..errors import UserError
 from ..layers.recording import COLLECTION, Path, by_name, recorded_paths, recording_every_module
-from ..ops import plain
 
 TRACED_BATCH = 7  # an output with another first axis, such as a position table, is no feature
 

@@ -15,7 +15,6 @@ from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..layers.foreign import Adapted
 from ..layers.recording import Path
-from ..ops import plain
 from ..weights import imagenet
 from ..weights.labels import ClassNumbers
 from .model import Model
@@ -102,8 +101,7 @@ def _transforming(preprocessing: Preprocessing) -> Preprocessing:
 
 def _initialiser(module: nn.Module, shape: tuple[int, ...], like: Tree) -> Callable[[], Tree]:
     def initialise() -> Tree:
-        with plain():
-            made = nn.unbox(module.init(jax.random.key(0), jnp.zeros((1, *shape))))
+        made = nn.unbox(module.init(jax.random.key(0), jnp.zeros((1, *shape))))
         return {collection: made[collection] for collection in like if collection in made}
 
     return initialise

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import flax.linen as nn
 from jax import Array
 
-from ..ops.residual import add_residual
-from ..ops.window import Padding, Pair
 from .conv import BatchNorm, Conv
 from .pools import MaxPool
+from .window import Padding, Pair
 from .wiring import Block, Chain, Fork, Layer, run_chain
 
 
@@ -104,5 +103,5 @@ class ScaledResidual(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         fork = Fork(*build_all(self.convolutions, self.norm))
         restore = Conv(x.shape[-1], relu=False, name="conv2d")
-        residual = run_chain([fork, restore], x, train)
-        return add_residual(x, residual, scale=self.scale, relu=self.relu)
+        y = x + self.scale * run_chain([fork, restore], x, train)
+        return nn.relu(y) if self.relu else y

@@ -8,10 +8,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from ..ops import batch_axis, compiling_for
-from ..ops.forms import CPU_FORM
+from . import batch_axis
 from .conv import statistics_are_frozen
 
 # The usual names of a module's mode argument, each with the value that means training.
@@ -66,21 +64,3 @@ def flax_layers_across_devices() -> AbstractContextManager[None]:
         return call(*args, **kwargs)
 
     return nn.intercept_methods(intercept)
-
-
-def convolves_plainly(module: nn.Module, variables: Any, images: Any, axis: str) -> bool:
-    """Whether training `module` on the CPUs of `axis` needs XLA to differentiate a convolution."""
-
-    def train(variables: Any, images: Array) -> Any:
-        with compiling_for("cpu"), flax_layers_across_devices():
-            return module.apply(variables, images, train=True, rngs=jax.random.key(0), mutable=True)
-
-    def found(jaxpr: Jaxpr) -> bool:
-        return any(
-            equation.primitive.name == "conv_general_dilated"
-            or any(map(found, jaxprs_in_params(equation.params)))
-            for equation in jaxpr.eqns
-            if CPU_FORM not in str(equation.source_info.name_stack)
-        )
-
-    return found(jax.make_jaxpr(train, axis_env=[(axis, 1)])(variables, images).jaxpr)

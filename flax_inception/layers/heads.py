@@ -5,10 +5,12 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.typing import Initializer, PrecisionLike
 from jax import Array
+from jax.typing import DTypeLike
 
-from ..ops import batch_axis
-from ..ops.dtypes import wide
+from . import batch_axis
+from .dtypes import wide
 from .wiring import Chain
 
 AUX_LOGITS = "aux_logits"
@@ -18,22 +20,32 @@ class Dense(nn.Module):
     """A dense layer over everything but the batch.
 
     On an image its kernel is [H, W, C, features], so it needs no flatten and ports like a
-    convolution's. Without `relu` it gives logits, which are at least float32.
+    convolution's. Without `relu` it gives logits, which are at least float32. `dtype`,
+    `precision` and `kernel_init` are as for `Conv`.
     """
 
     features: int
     relu: bool = False
+    dtype: DTypeLike | None = None
+    precision: PrecisionLike = None
+    kernel_init: Initializer | None = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        init = nn.initializers.variance_scaling(2.0 if self.relu else 1.0, "fan_in", "normal")
+        x, gain = jnp.asarray(x, self.dtype), 2.0 if self.relu else 1.0
+        init = self.kernel_init or nn.initializers.variance_scaling(gain, "fan_in", "normal")
         kernel = self.param("kernel", init, (*x.shape[1:], self.features), jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
         rows, matrix = (
             x.reshape(x.shape[0], math.prod(x.shape[1:])),
             kernel.reshape(-1, self.features),
         )
-        y = jnp.dot(rows, matrix.astype(x.dtype), preferred_element_type=wide(x.dtype))
+        y = jnp.dot(
+            rows,
+            matrix.astype(x.dtype),
+            precision=self.precision,
+            preferred_element_type=wide(x.dtype),
+        )
         y += bias.astype(y.dtype)[None]
         return jax.nn.relu(y).astype(x.dtype) if self.relu else y
 

@@ -1,11 +1,14 @@
 """Layers without parameters."""
 
 import flax.linen as nn
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
-from ..ops import normalisation, pooling
-from ..ops.window import Padding, Window
+from .dtypes import widen
+from .normalisation import alexnet_response_norm
 from .recording import record
+from .window import Padding, Window
 
 
 class MaxPool(nn.Module):
@@ -15,7 +18,7 @@ class MaxPool(nn.Module):
 
     def __call__(self, x: Array, train: bool = False) -> Array:
         window = Window.over(x.shape, self.size, self.stride, self.padding)
-        return pooling.max_pool(x, window=window)
+        return nn.max_pool(x, window.size, window.strides, window.padding)
 
 
 class AveragePool(nn.Module):
@@ -26,13 +29,9 @@ class AveragePool(nn.Module):
     padding: Padding = 0
     count_padding: bool = True
 
-    @nn.nowrap
-    def over(self, shape: tuple[int, ...]) -> pooling.Average:
-        window = Window.over(shape, self.size, self.stride, self.padding)
-        return pooling.Average(window, self.count_padding)
-
     def __call__(self, x: Array, train: bool = False) -> Array:
-        return self.over(x.shape)(x)
+        window = Window.over(x.shape, self.size, self.stride, self.padding)
+        return _average(x, window, self.count_padding)
 
 
 class AdaptivePool(nn.Module):
@@ -48,8 +47,12 @@ class AdaptivePool(nn.Module):
         if self.paper:
             size, stride = self.paper
             if x.shape[1] == x.shape[2] == size + (self.cells - 1) * stride:
-                return pooling.Average(Window.over(x.shape, size, stride, 0))(x)
-        return pooling.adaptive_average_pool(x, (self.cells, self.cells))
+                return _average(x, Window.over(x.shape, size, stride, 0), count_padding=True)
+        for axis in 1, 2:  # PyTorch's cells, which may overlap
+            if (length := x.shape[axis]) != (cells := self.cells):
+                edges = [(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)]
+                x = jnp.stack([lax.slice_in_dim(x, *e, axis=axis).mean(axis) for e in edges], axis)
+        return x
 
 
 class GlobalAveragePool(nn.Module):
@@ -63,4 +66,16 @@ class LocalResponseNorm(nn.Module):
     """Damps each channel by the energy of its neighbours, as AlexNet and GoogLeNet did."""
 
     def __call__(self, x: Array, train: bool = False) -> Array:
-        return normalisation.alexnet_response_norm(x)
+        return alexnet_response_norm(x)
+
+
+def _average(x: Array, window: Window, count_padding: bool) -> Array:
+    total = nn.pooling.pool(widen(x), 0.0, lax.add, window.size, window.strides, window.padding)
+    rows, columns = (
+        np.convolve(
+            np.pad(np.ones(length), sides, constant_values=count_padding), np.ones(span), "valid"
+        )
+        for length, span, sides in zip(x.shape[1:3], window.size, window.padding, strict=True)
+    )
+    counts = np.outer(rows, columns)[:: window.stride, :: window.stride]
+    return (total * (1 / counts[None, ..., None]).astype(total.dtype)).astype(x.dtype)

@@ -1,16 +1,11 @@
 """Layers in sequence and side by side."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
-from ..ops.copying import join
-from ..ops.forms import may_take_cpu_forms, plain
-from ..ops.window import POINT
-from .conv import Conv, Sibling, run_siblings
-from .pools import AveragePool
 from .recording import record
 
 Layer = Callable[[Array, bool], Array]
@@ -40,27 +35,7 @@ class Fork:
         self.branches = branches
 
     def __call__(self, x: Array, train: bool = False) -> Array:
-        openings = [_opening(branch, x) for branch in self.branches]
-        siblings = [opening for opening in openings if opening]
-        together = iter(run_siblings(siblings, x, train) if siblings else ())
-        outputs = []
-        for branch, opening in zip(self.branches, openings, strict=True):
-            start = _recorded(opening.conv, next(together)) if opening else x
-            done = 0 if opening is None else 2 if opening.pool else 1
-            outputs.append(run_chain(branch[done:], start, train))
-        return join(*outputs)
-
-
-def _opening(branch: Sequence[Layer], x: Array) -> Sibling | None:
-    """The 1x1 that a branch opens with, if it can share one matrix product with its siblings."""
-    if not may_take_cpu_forms():
-        return None
-    match branch:
-        case [Conv() as conv, *_] if conv.window(x) == POINT:
-            return Sibling(conv)
-        case [AveragePool(stride=1) as pool, Conv() as conv, *_] if conv.window(x) == POINT:
-            return Sibling(conv, pool.over(x.shape))
-    return None
+        return jnp.concatenate([run_chain(branch, x, train) for branch in self.branches], -1)
 
 
 class Chain(nn.Module):
@@ -75,9 +50,7 @@ class Chain(nn.Module):
 
     @nn.nowrap
     def run(self, x: Array, train: bool) -> Array:
-        # The tuned forms make the same variables, and take longer to trace.
-        with plain() if self.is_initializing() else nullcontext():
-            return run_chain(self.layers(), x, train)
+        return run_chain(self.layers(), x, train)
 
 
 class Block(Chain):

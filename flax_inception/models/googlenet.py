@@ -24,7 +24,7 @@ from ..layers import (
     Network,
 )
 from ..layers.blocks import bottleneck, build
-from ..ops.window import Padding
+from ..layers.window import Padding
 
 # The paper's Table 1: 1x1, (reduce, 3x3), (reduce, 5x5), pool projection.
 MODULES = {

@@ -10,11 +10,10 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..compiler.platforms import compile_step
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..inference.scoring import ExampleScores, score_examples
-from ..ops import compiling_for
-from ..runtime import compiler_options, release_freed_memory
 from . import step
 from .recipes import Recipe
 from .state import TrainState, Tree
@@ -94,13 +93,8 @@ class DataParallel:
 
     def pmap(self, function: Callable[[TrainState, Any], Any]) -> Any:
         """`function` of a replicated state and sharded data, whose results are replicated."""
-
-        def on_device(state: TrainState, data: Any) -> Any:
-            with compiling_for(self.devices[0].platform):
-                return function(state, data)
-
         return jax.pmap(
-            on_device,
+            function,
             AXIS,
             in_axes=(None, 0),
             out_axes=None,
@@ -150,10 +144,7 @@ class DataParallel:
         """Across hosts, `pmap` itself rewraps each of the state's hundreds of arrays in Python at
         every call. Its compiled program takes global arrays as they are."""
         if function not in self._programs:
-            platform, wide = self.devices[0].platform, self.recipe.precision != "bfloat16"
-            options = compiler_options(platform, len(self.local_devices), float32_step=wide)
-            self._programs[function] = self.pmap(function).lower(*arguments).compile(options)
-            release_freed_memory()
+            self._programs[function] = compile_step(self.pmap(function).lower(*arguments))
         return self._programs[function]
 
 

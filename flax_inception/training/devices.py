@@ -2,10 +2,10 @@
 
 import jax
 
+from ..compiler.platforms import training_devices
 from ..errors import UserError
 from .recipes import Recipe
 
-MAX_CPU_DEVICES = 16  # by default, since each has its own copy of the weights and the optimiser
 MAX_ROUNDING = 0.1  # of a recipe's batch; any more would call for another learning rate
 
 
@@ -14,12 +14,8 @@ def fit_to_devices(recipe: Recipe, devices: int | None, *, chosen: bool) -> tupl
     batch, available = recipe.batch_size, jax.local_device_count()
     if devices is not None and not 1 <= devices <= available:
         raise UserError(f"devices must be from 1 to {available}, the number here, not {devices}.")
-    unit = jax.process_count() * recipe.accumulate
-    if devices is None and jax.default_backend() == "cpu":
-        counts = range(1, min(available, MAX_CPU_DEVICES) + 1)
-        devices = max((n for n in counts if batch % (n * unit) == 0), default=1)
-    devices = devices or available
-    unit *= devices
+    devices = devices or training_devices()
+    unit = devices * jax.process_count() * recipe.accumulate
     if batch % unit == 0:
         return batch, devices
     nearest = [size for size in (batch // unit * unit, batch // unit * unit + unit) if size]

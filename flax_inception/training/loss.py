@@ -6,7 +6,7 @@ import jax
 import optax
 from jax import Array
 
-from ..ops.dtypes import widen
+from ..layers.dtypes import widen
 
 
 def classification_loss(

@@ -17,7 +17,6 @@ from ..data.dataset import Dataset
 from ..data.preprocessing import Preprocessing
 from ..inference.model import Model
 from ..layers.foreign import adapt
-from ..ops import plain
 from ..weights.run import FORMAT, Description
 from .holding_out import Splits
 from .loss import classification_loss
@@ -70,8 +69,7 @@ class Plan:
 
         def initialise(seed: jax.Array) -> Tree:
             images = jnp.zeros((1, *self.preprocessing.shape), jnp.float32)
-            with plain():  # quicker to trace, and the variables are the same
-                return nn.unbox(adapt(self.module).init(jax.random.key(seed), images))
+            return nn.unbox(adapt(self.module).init(jax.random.key(seed), images))
 
         once = {"xla_backend_optimization_level": 0}  # it runs once, so compiling is its cost
         return jax.jit(initialise, compiler_options=once)

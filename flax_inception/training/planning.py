@@ -15,7 +15,6 @@ from ..data.provenance import Provenance
 from ..errors import UserError
 from ..inference.model import Model
 from ..layers.foreign import adapt
-from ..ops import plain
 from ..weights.run import FORMAT, Description
 from ..weights.unstated import require_stated, restated
 from .holding_out import choose_splits
@@ -140,8 +139,7 @@ def _new_preprocessing(module: nn.Module, dataset: Dataset, size: int | None) ->
 
 def _check_output(module: nn.Module, preprocessing: Preprocessing, classes: int) -> None:
     images = jax.ShapeDtypeStruct((1, *preprocessing.shape), np.float32)
-    with plain():
-        output, _ = jax.eval_shape(adapt(module).init_with_output, jax.random.key(0), images)
+    output, _ = jax.eval_shape(adapt(module).init_with_output, jax.random.key(0), images)
     if (shape := jax.tree.map(np.shape, output)) != (1, classes):
         raise UserError(
             f"The data has {classes} classes, so the module must return one [batch, {classes}] "

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from ..compiler.accelerate import accelerate
 from ..errors import UserError
-from ..layers import AUX_LOGITS
+from ..layers import AUX_LOGITS, batch_axis
+from ..layers.batch_axis import across_devices
 from ..layers.conv import frozen_statistics
+from ..layers.dtypes import widen
 from ..layers.foreign import flax_layers_across_devices
-from ..ops import across_devices, batch_axis
-from ..ops.dtypes import widen
 from .all_reduce import all_reduce_mean
 from .state import TrainState, Tree, merge, select
 
@@ -70,7 +71,7 @@ def forward(
     # Flax serves any other stream that a module asks for from `params`.
     rngs = {"dropout": key, "params": jax.random.fold_in(key, batch_axis.current().index())}
     with nullcontext() if state.train_batch_norm else frozen_statistics():
-        logits, changed = state.apply_fn(
+        logits, changed = accelerate(state.apply_fn)(
             variables,
             images,
             train=state.train_mode,
@@ -87,7 +88,7 @@ def forward(
 def eval_step(state: TrainState, images: Array) -> Array:
     """The log-probabilities that `state.variables` give in inference."""
     with matmul_precision(images.dtype):
-        return jax.nn.log_softmax(widen(state.apply_fn(state.variables, images)))
+        return jax.nn.log_softmax(widen(accelerate(state.apply_fn)(state.variables, images)))
 
 
 def step_key(state: TrainState) -> Array:

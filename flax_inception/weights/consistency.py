@@ -13,7 +13,6 @@ from flax.traverse_util import flatten_dict
 from ..errors import UserError
 from ..layers import Network
 from ..models import describe
-from ..ops import plain
 from .labels import for_head
 from .layout import architecture_slots
 from .recognise import listed
@@ -49,10 +48,9 @@ def _expected(
         slots = architecture_slots(architecture, module, shape).values()
         return {"/".join(slot.path): slot.shape for slot in slots}, module.num_classes
     try:
-        with plain():
-            logits, made = jax.eval_shape(
-                lambda: nn.unbox(module.init_with_output(jax.random.key(0), jnp.zeros((1, *shape))))
-            )
+        logits, made = jax.eval_shape(
+            lambda: nn.unbox(module.init_with_output(jax.random.key(0), jnp.zeros((1, *shape))))
+        )
         kept = {*variables, "params", "batch_stats"}  # a module may also sow what is never stored
         return _shapes({name: made[name] for name in made.keys() & kept}), logits.shape[-1]
     except Exception as error:  # a user's module can raise anything

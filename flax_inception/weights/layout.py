@@ -12,7 +12,6 @@ from flax.traverse_util import flatten_dict
 
 from ..layers import Dense, Network
 from ..models import ARCHITECTURES
-from ..ops import plain
 
 LEAF_NAMES = {
     "kernel": "weight",
@@ -70,7 +69,7 @@ def slots(
         return method(*args, **kwargs)
 
     images = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
-    with plain(), nn.intercept_methods(note_dense):
+    with nn.intercept_methods(note_dense):
         variables = nn.unbox(jax.eval_shape(lambda x: module.init(jax.random.key(0), x), images))
     return {
         f"{torch_name(architecture, path[1:-1])}.{LEAF_NAMES.get(path[-1], path[-1])}": Slot(

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flax_inception import cli, models, runtime
+from flax_inception import cli, models
+from flax_inception.compiler import platforms
 from flax_inception.data.preprocessing import Preprocessing
 from flax_inception.inference import load as load_file
 from flax_inception.inference.load import load
@@ -31,7 +32,7 @@ def run(model, tmp_path, monkeypatch, capsys):
     """Run a command in a folder of photos, with `model` as "small": status, output, errors."""
     fill(tmp_path / "photos", NAMES)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runtime, "setup", lambda: None)
+    monkeypatch.setattr(platforms, "setup", lambda: None)
     monkeypatch.setattr(
         load_file, "load", lambda name, **told: model if name == "small" else load(name, **told)
     )

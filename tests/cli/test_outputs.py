@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from flax_inception import cli, runtime
+from flax_inception import cli
+from flax_inception.compiler import platforms
 from flax_inception.inference import load as load_file
 from flax_inception.reports import explanation, summary
 from flax_inception.reports.figures import ACCENT
@@ -38,7 +39,7 @@ def model():
 def run(model, tmp_path, monkeypatch):
     fill(tmp_path / "photos", [f"{ODD}.png"])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runtime, "setup", lambda: None)
+    monkeypatch.setattr(platforms, "setup", lambda: None)
     monkeypatch.setattr(load_file, "load", lambda *_, **__: model)
 
     def command(line):

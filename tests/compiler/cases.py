@@ -7,10 +7,10 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import sliding_window_view
 
-from flax_inception.compiler.cpu import operations
-from flax_inception.compiler.cpu.operations import Region
+from flax_inception.compiler.cpu import convolutions, operations
+from flax_inception.compiler.cpu.region import Region
 from flax_inception.compiler.graph import BFLOAT16, FLOAT32, UINT8, Conv, Grid, Layer, Pool, Tensor
-from flax_inception.ops.window import LAYOUT, POINT, Window
+from flax_inception.layers.window import LAYOUT, POINT, Window
 
 CHANNELS = (1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 64, 70)
 # XLA's optimiser would take most of these tests' time.
@@ -131,14 +131,14 @@ def pool_case(rng, dtype):
 
 def region_of(case, target, monkeypatch=None, kernel=None):
     if kernel:
-        monkeypatch.setattr(operations, "choose_kernel", lambda *_: kernel)
+        monkeypatch.setattr(convolutions, "choose_kernel", lambda *_: kernel)
     region = Region(
         target,
         set(case.arrays) if case.nonnegative else set(),
         list(case.arrays),
         [node.out for node in case.nodes],
     )
-    region.add(case.nodes)
+    operations.add(region, case.nodes)
     return region
 
 

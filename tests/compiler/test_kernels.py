@@ -5,11 +5,11 @@ import platform
 import numpy as np
 import pytest
 
-from flax_inception.compiler.cpu import operations
+from flax_inception.compiler.cpu import convolutions
 from flax_inception.compiler.cpu import target as targets
 from flax_inception.compiler.cpu.program import Kernel, Type
 from flax_inception.compiler.graph import BFLOAT16, FLOAT32, UINT8, Conv, Grid, Pool, Tensor
-from flax_inception.ops.window import Window
+from flax_inception.layers.window import Window
 from tests.compiler import cases
 from tests.compiler.guarded import run_guarded
 
@@ -77,7 +77,7 @@ def test_winograd_convolutions(target, dtype, size, tile, monkeypatch):
 
 @pytest.mark.parametrize("tile", [1, 4])
 def test_weights_that_are_packed_in_the_call(target, tile, monkeypatch):
-    monkeypatch.setattr(operations, "_packs_late", lambda conv: True)
+    monkeypatch.setattr(convolutions, "packs_late", lambda conv: True)
     kernel = (
         Kernel("winograd", Type.FLOAT32, (3, 3), (4, 4))
         if tile > 1

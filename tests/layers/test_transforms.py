@@ -31,8 +31,7 @@ def assert_close(actual, expected):
 
 @pytest.fixture(scope="module")
 def gradient():
-    with fi.plain():
-        return jax.jit(jax.grad(loss))(VARIABLES["params"], IMAGES)
+    return jax.jit(jax.grad(loss))(VARIABLES["params"], IMAGES)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -59,7 +58,7 @@ def test_forward_mode_and_hessians_work_in_the_plain_form():
     def along(t):
         return loss(VARIABLES["params"], IMAGES[:2] + t * IMAGES[2:4].astype(np.float64))
 
-    with fi.plain(), jax.enable_x64():
+    with jax.enable_x64():
         value, slope, h = jax.jit(along), jax.jit(lambda t: jax.jvp(along, (t,), (1.0,))[1]), 1e-8
         np.testing.assert_allclose(slope(0.0), (value(h) - value(-h)) / (2 * h), rtol=1e-4)
         curvature = jax.jit(jax.hessian(along))(0.0)

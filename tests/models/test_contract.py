@@ -112,8 +112,7 @@ def test_both_modes_run_and_every_parameter_gets_a_gradient(name):
         gradients, heads = jax.grad(loss, has_aux=True)(variables["params"], variables, images)
         return gradients, heads, net.apply(variables, images.astype(jnp.bfloat16))
 
-    with fi.plain():  # compiles several times sooner; tests/ops holds the tuned forms to it
-        gradients, heads, logits = jax.device_get(run(variables, images))
+    gradients, heads, logits = jax.device_get(run(variables, images))
 
     aux_heads = 0 if COUNTS[name][1] is None else 2 if name.startswith("googlenet") else 1
     chex.assert_shape([heads, logits], [(1 + aux_heads, 3, 7), (3, 7)])
@@ -138,7 +137,7 @@ def test_smallest_input(name, monkeypatch):
         init(side - 1)
     # The limit is no larger than it must be: without the check, some layer does run out of pixels.
     monkeypatch.setattr(type(net), "check_input", lambda self, shape: None)
-    with pytest.raises(fi.UserError, match="too small"), fi.plain():
+    with pytest.raises(fi.UserError, match="too small"):
         init(side - 1)
 
 

@@ -60,8 +60,7 @@ def test_any_size_gives_one_array_and_two_auxiliary_logits_in_training(size):
         _, sown = net.apply(variables, images, train=True, rngs=rngs, mutable=AUX_LOGITS)
         return trained, sown[AUX_LOGITS], *net.apply(variables, images, mutable=AUX_LOGITS)
 
-    with fi.plain():
-        trained, heads, inferred, unused = shapes_of(both_modes, net, *size, 3)
+    trained, heads, inferred, unused = shapes_of(both_modes, net, *size, 3)
     chex.assert_shape([trained, inferred, *jax.tree.leaves(heads)], (2, 5))
     assert list(heads) == ["aux1", "aux2"]
     assert not unused

@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 
-import flax_inception as fi
-
 
 def random_variables(module, input_shape):
     """Kernels that keep the activations' size, and biases and statistics that are not trivial."""
@@ -17,5 +15,4 @@ def random_variables(module, input_shape):
         return noise / 4 + np.float32(path[-1].key in ("scale", "var"))
 
     images = jax.ShapeDtypeStruct((1, *input_shape), np.float32)
-    with fi.plain():
-        return jax.tree.map_with_path(fill, jax.eval_shape(module.init, jax.random.key(0), images))
+    return jax.tree.map_with_path(fill, jax.eval_shape(module.init, jax.random.key(0), images))

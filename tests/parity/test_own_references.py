@@ -19,8 +19,7 @@ def random_model(name, size, channels, **options):
 
 def test_a_narrow_model_for_small_images_agrees_and_comes_back():
     model = random_model("googlenet_bn", 19, 1, small_images=True, aux_heads=True)
-    with fi.plain():
-        comparison = fi.compare(model)
+    comparison = fi.compare(model)
     assert comparison.agrees, str(comparison)
     assert {"maxpool1", "inception5b", "logits"} <= {row.name for row in comparison.layers}
 

@@ -16,7 +16,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from flax_inception.inference.load import from_torch
 from flax_inception.layers import AUX_LOGITS, Dense
 from flax_inception.models import alexnet, googlenet, inception_v3, vgg
-from flax_inception.ops import compiling_for
 from flax_inception.weights.layout import architecture_slots, slots
 from tests.parity.references import (
     BUILDERS,
@@ -151,7 +150,7 @@ def test_three_steps_equal_pytorch(name, monkeypatch):
     random = np.random.default_rng(0)
     statistics = dict(model.variables)
     params = statistics.pop("params")
-    with jax.enable_x64(), compiling_for(jax.default_backend()):
+    with jax.enable_x64():
         vector = as_vector(params)
         state, differentiate = ours.init(vector), loss_and_gradients(module)
         for step in range(3):

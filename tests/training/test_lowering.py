@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -13,10 +12,9 @@ import numpy as np
 import pytest
 
 from flax_inception import models
-from flax_inception.training import data_parallel
 from tests.training.toys import Toy, started
 
-CPU_FORM = re.compile(r"\bcpu_form[/)]")  # the named scope that every one of them is under
+CPU_KERNELS = re.compile("custom_call @flax_inception_")
 CALLBACK = re.compile(r"custom_call @\w*callback|stablehlo\.(send|recv|outfeed)")
 
 
@@ -28,10 +26,7 @@ def traced_programs(module, devices, **settings):
     def trace(function, *arguments):
         traced[function.__name__] = jax.jit(parallel.pmap(function)).trace(*arguments)
 
-    with (
-        mock.patch.object(data_parallel, "compiling_for", nullcontext),
-        mock.patch.object(parallel, "_compiled", trace),
-    ):
+    with mock.patch.object(parallel, "_compiled", trace):
         parallel.compile(state)
     assert traced.keys() == {"_train", "_update_batch_stats", "_score"}
     return traced
@@ -56,11 +51,11 @@ def googlenet():
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_each_program_lowers_without_callbacks_or_cpu_forms(googlenet, platform):
+def test_each_program_lowers_without_callbacks_or_cpu_kernels(googlenet, platform):
     for name, program in googlenet.items():
         text = lowered(program, platform)
         assert "num_partitions = 4" in text and "stablehlo.convolution" in text
-        assert not CPU_FORM.search(text) and not CALLBACK.search(text)
+        assert not CPU_KERNELS.search(text) and not CALLBACK.search(text)
         assert ("stablehlo.all_gather" in text) == (name == "_score")
 
 
@@ -68,8 +63,8 @@ def test_a_callback_would_be_found():
     assert CALLBACK.search(lowered(jax.jit(partial(jax.debug.callback, print)).trace(1), "cpu"))
 
 
-def test_the_same_trace_holds_cpu_forms_for_a_cpu():
-    assert CPU_FORM.search(lowered(traced_programs(Toy(), 2)["_train"], "cpu"))
+def test_the_same_trace_holds_cpu_kernels_for_a_cpu():
+    assert CPU_KERNELS.search(lowered(traced_programs(Toy(), 2)["_train"], "cpu"))
 
 
 def test_what_a_device_exchanges_does_not_grow_with_the_pod():

@@ -18,13 +18,12 @@ def test_both_loops_learn_the_digits_alike(monkeypatch, capsys):
     create = fi.create
     monkeypatch.setattr(fi, "create", lambda *name, **options: create(*name, **options) and Toy())
     names, losses = {}, []
-    with fi.plain():
-        exec(start, names)
-        for loop in loops:
-            exec(loop, names)
-            losses.append(np.float64(capsys.readouterr().out.split()[1::2]))
-            assert np.mean(names["logits"].argmax(1) == names["labels"][:8]) > 0.7
-            chex.assert_tree_all_finite(names["state"].variables)
+    exec(start, names)
+    for loop in loops:
+        exec(loop, names)
+        losses.append(np.float64(capsys.readouterr().out.split()[1::2]))
+        assert np.mean(names["logits"].argmax(1) == names["labels"][:8]) > 0.7
+        chex.assert_tree_all_finite(names["state"].variables)
     assert len(losses) == 2 and jax.device_count() == 4
     np.testing.assert_allclose(*losses, atol=2e-3)
     assert losses[0][-1] < losses[0][0] / 4

@@ -11,8 +11,9 @@ import optax
 import pytest
 
 import flax_inception as fi
+from flax_inception import plain
 from flax_inception.errors import UserError
-from flax_inception.ops import batch_axis, plain
+from flax_inception.layers import batch_axis
 from flax_inception.training.batch_stats import recompute_batch_stats
 from flax_inception.training.data_parallel import fetch, norm_groups
 from flax_inception.training.optimisers import optimiser, schedule

@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from ...errors import UserError
 from ..graph import Graph
 from ..xla import Arrays
+from .process import TRAINING_DEVICES as TRAINING_DEVICES
+from .process import compile_step as compile_step
+from .process import setup as setup
 
 MACHINES = ("x86_64", "aarch64", "arm64")
 

@@ -7,15 +7,16 @@ share one copy of the packed weights.
 import math
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
-from ...ops.window import POINT
-from ..graph import Conv, Grid, Tensor, is_known, namespace
+from ...layers.window import POINT, Pair
+from ..graph import Conv, Grid, KernelGradient, Tensor, is_known, namespace
 from .kernels.winograd import factors, is_exact, matrices, point_count
 from .program import Kernel, Type, ceil_div
 from .target import Target
-from .transforms import amplification
+from .transforms import Transforms, amplification
 
 MIN_CHANNELS = 12  # with fewer, transforms cost more than they save
 MAX_POINTS = 64
@@ -25,7 +26,10 @@ MAX_AMPLIFICATION = {Type.FLOAT32: 64, Type.BFLOAT16: 26, Type.UINT8: 50}
 # The cycles to transform one vector at one point of 36: of the input, and of the output.
 TRANSFORM_CYCLES, EXACT_CYCLES = {Type.FLOAT32: (4.0, 3.5), Type.INT16: (7.0, 4.0)}, (2.5, 4.0)
 FETCH_CYCLES, PACK_CYCLES = 0.05, 0.25  # for a byte of weights: an image's share, and a call's
-XLA_PACKING = 10  # times as long, for the narrow types
+# In a kernel's gradient: the limit for each type of factors, which are rounded as they are; and the
+# cycles to copy a vector of them, and to add up a vector of sums and transform it back.
+MAX_GRADIENT_AMPLIFICATION = {Type.FLOAT32: 64, Type.BFLOAT16: 8}
+COPY_CYCLES, UNPACK_CYCLES = 2.0, 16.0
 
 
 def choose_kernel(conv: Conv, target: Target) -> Kernel:
@@ -35,12 +39,24 @@ def choose_kernel(conv: Conv, target: Target) -> Kernel:
         return direct
     dense = space_to_depth(conv)
     size = dense.window.size
-    sides = (range(2, 7) if 1 < taps <= 7 else [1] for taps in size)
-    tiles = [t for t in product(*sides) if max(t) > 1 and (t[0] == t[1] or 1 in t)]
-    options = (Kernel("winograd", direct.input, size, tile) for tile in tiles)  # type: ignore[arg-type]
+    options = (Kernel("winograd", direct.input, size, tile) for tile in _tiles(size))
     cycles = {direct: _cycles(conv, direct, target)}
     cycles |= {k: _cycles(dense, k, target) for k in options if _is_accurate(k, channels)}
     return min(cycles, key=cycles.__getitem__)
+
+
+def choose_gradient_kernel(node: KernelGradient, target: Target) -> Kernel:
+    """bfloat16 may do better with float32 factors, which allow larger tiles."""
+    x, gradient, own = (Type.of(each.dtype) for each in (node.x, node.gradient, node))
+    direct = Kernel("kernel_gradient", x, types=(gradient, own))
+    if node.window.stride > 1 or node.x.shape[3] < MIN_CHANNELS:
+        return direct
+    options = (
+        direct._replace(window=node.window.size, tile=tile, types=(gradient, factors))
+        for factors, tile in product(sorted({own, Type.FLOAT32}), _tiles(node.window.size))
+    )
+    accurate = filter(_is_accurate_gradient, options)
+    return min([direct, *accurate], key=lambda kernel: _gradient_cycles(node, kernel, target))
 
 
 def space_to_depth(conv: Conv) -> Conv:
@@ -58,6 +74,31 @@ def space_to_depth(conv: Conv) -> Conv:
     if grid := conv.grid:
         grid = Grid(np.tile(grid.scale, stride**2), 0, np.tile(grid.mean, stride**2))
     return replace(conv, x=x, kernel=kernel, window=POINT._replace(size=size), grid=grid)
+
+
+def _tiles(size: Pair) -> list[Any]:
+    sides = (range(2, 7) if 1 < taps <= 7 else [1] for taps in size)
+    return [tile for tile in product(*sides) if max(tile) > 1 and (tile[0] == tile[1] or 1 in tile)]
+
+
+def _is_accurate_gradient(kernel: Kernel) -> bool:
+    turned = (Transforms(each.image, each.output.T, each.kernel.T) for each in matrices(kernel))
+    limit = MAX_GRADIENT_AMPLIFICATION[kernel.types[1]]
+    return point_count(kernel) <= MAX_POINTS and math.prod(map(amplification, turned)) <= limit
+
+
+def _gradient_cycles(node: KernelGradient, kernel: Kernel, target: Target) -> float:
+    (images, height, width, features), channels = node.gradient.shape, node.x.shape[3]
+    inputs, outputs = (ceil_div(count, target.lanes) for count in (channels, features))
+    if kernel.tile == (1, 1):
+        points = math.prod(node.window.size)
+        transforms = COPY_CYCLES * (points * inputs + outputs)
+    else:
+        points = point_count(kernel)
+        transforms = points * (inputs + outputs) * TRANSFORM_CYCLES[Type.FLOAT32][0]
+    sums = points * channels * outputs
+    tiles = ceil_div(height, kernel.tile[0]) * ceil_div(width, kernel.tile[1])
+    return tiles * (sums * kernel.types[1].size / 8 + transforms) + sums * UNPACK_CYCLES / images
 
 
 def _is_accurate(kernel: Kernel, channels: int) -> bool:
@@ -83,5 +124,5 @@ def _cycles(conv: Conv, kernel: Kernel, target: Target) -> float:
     tiles = ceil_div(height, kernel.tile[0]) * ceil_div(width, kernel.tile[1])
     a_byte = FETCH_CYCLES
     if not is_known(conv.kernel):
-        a_byte += PACK_CYCLES / images * (1 if size == 4 else XLA_PACKING)
+        a_byte += PACK_CYCLES / images * (1 if size == 4 else 3)
     return tiles * (slower * products / 2 + transforms) + a_byte * products * target.vector_bytes

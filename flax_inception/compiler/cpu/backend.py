@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 import jax
@@ -12,9 +11,22 @@ import numpy as np
 from ...runtime import cores
 from .. import xla
 from ..constants import conform
-from ..graph import BFLOAT16, FLOAT32, Conv, Graph, Node, Opaque, Pool, nonnegative
+from ..graph import (
+    BFLOAT16,
+    FLOAT32,
+    Concat,
+    Conv,
+    Graph,
+    KernelGradient,
+    Layer,
+    Node,
+    Opaque,
+    Split,
+    nonnegative,
+)
+from . import operations
 from .library import library
-from .operations import Region
+from .region import Region
 from .table import build_table
 from .target import current
 
@@ -23,20 +35,17 @@ def run(graph: Graph, arrays: xla.Arrays, devices: int) -> None:
     """Add the graph's outputs to `arrays`. So many `devices` share the cores."""
     target, threads = current(), max(cores() // devices, 1)
     graph = graph if target.has_bfloat16 else _in_float32(graph)
-    users, after_relu = graph.users(), nonnegative(graph)
-    for _, group in groupby(graph.nodes, _batch_size):
-        nodes: list[Any] = list(group)
-        if not any(isinstance(node, Conv | Pool) for node in nodes):
+    after_relu = nonnegative(graph)
+    for images, part in graph.regions(_batch_size):
+        nodes = part.nodes
+        if images is None or all(type(node) in (Layer, Concat, Split) for node in nodes):
             xla.run(nodes, arrays)
             continue
-        inside, made = set(nodes), [node.out for node in nodes]
-        inputs = {t: None for node in nodes for t in node.inputs if t not in made}
-        outputs = [tensor for tensor in made if not inside.issuperset(users[tensor])]
-        region = Region(target, after_relu, list(inputs), outputs)
-        region.add(nodes)
+        region = Region(target, after_relu, part.inputs, part.outputs, any(map(_trains, nodes)))
+        operations.add(region, nodes)
         try:
-            results = call(region, [arrays[tensor] for tensor in inputs], threads)
-            arrays.update(zip(outputs, results, strict=True))
+            results = call(region, [arrays[tensor] for tensor in region.inputs], threads)
+            arrays.update(zip(region.outputs, results, strict=True))
         except RuntimeError as error:  # LLVM's
             warnings.warn(f"A CPU kernel cannot be made, so XLA will run: {error}", stacklevel=1)
             xla.run(nodes, arrays)
@@ -53,16 +62,25 @@ def call(region: Region, inputs: Sequence[Any], threads: int) -> Sequence[jax.Ar
 
 
 def _batch_size(node: Node) -> int | None:
-    return None if isinstance(node, Opaque) else node.out.shape[0]
+    return None if isinstance(node, Opaque) else node.inputs[0].shape[0]
+
+
+def _trains(node: Node) -> bool:
+    """Whether it is of a kind that inference has not. Those take the whole batch at once."""
+    is_backward = getattr(node, "transposed", False) or getattr(node, "argmax", None)
+    return bool(is_backward) or not isinstance(node, Layer | Concat)
 
 
 def _in_float32(graph: Graph) -> Graph:
-    """Without instructions for bfloat16, float32 is quicker."""
-    for node in graph.nodes:
-        if not isinstance(node, Opaque) and node.out.dtype == BFLOAT16:
-            node.out.dtype = FLOAT32
+    """Without instructions for bfloat16, float32 is quicker. Training still stores bfloat16."""
+    if not any(map(_trains, graph.nodes)):
+        for node in graph.nodes:
+            if isinstance(node, Layer | Concat) and node.out.dtype == BFLOAT16:
+                node.out.dtype = BFLOAT16 if node.out in graph.outputs else FLOAT32
     widened = (
-        replace(n, dtype=FLOAT32) if isinstance(n, Conv) and n.dtype == BFLOAT16 else n
+        replace(n, dtype=FLOAT32)
+        if isinstance(n, Conv | KernelGradient) and n.dtype == BFLOAT16
+        else n
         for n in graph.nodes
     )
     return replace(graph, nodes=list(widened))

@@ -59,6 +59,9 @@ class Value:
         """Whether it is at least 0 and below the limit."""
         return Value(_code.get().icmp_unsigned("<", *(each.raw for each in _alike(self, limit))))
 
+    def is_nan(self) -> "Value":
+        return Value(_code.get().fcmp_unordered("!=", self.raw, self.raw))
+
     def __neg__(self) -> "Value":
         return Value((_code.get().fneg if self.is_float else _code.get().neg)(self.raw))
 

@@ -3,6 +3,8 @@
 The offsets are those of `xla/ffi/api/c_api.h`, which jaxlib ships and a test reads.
 """
 
+import mmap
+
 from llvmlite import ir
 
 from .builder import (
@@ -48,6 +50,7 @@ OFFSETS = {
 }
 METADATA, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 1, 8, 9
 SPARES = 4  # blocks of scratch memory that wait for the next call, which would fault in new ones
+OVERSIZE_CALLS = 32
 HUGE_PAGE, MADV_HUGEPAGE = 2**21, 14
 
 
@@ -97,6 +100,11 @@ def define_handler(module: ir.Module, target: Target) -> None:
         ):
             for i in loop(length):
                 (job + JOB.buffers + 8 * (first + i)).store(_data(frame, name, i))
+
+        for i in loop(results):
+            size = (table + header.result_bytes + 8 * i).load()
+            with when(size >= HUGE_PAGE // 8):
+                _ask_for_huge_pages(target, _data(frame, "rets", i), size)
 
         for _ in loop(header.threads - 1):
             error = _ask(api, "ThreadPool_Schedule", I64, context, address_of("help"), job)
@@ -158,23 +166,35 @@ def _allocate(size: Value, alignment: int) -> Value:
 
 
 def _take_block(target: Target, needed: Value) -> Value:
-    """Scratch memory, after a line that holds its size. A spare of quite another size is freed."""
+    """Scratch memory, after a line that holds its size and how often in a row it was far too large.
+
+    A backward pass's block outlasts the small calls of the next forward pass.
+    """
     block, size = Variable(0), round_up(needed + 64, HUGE_PAGE)
     for slot in loop(SPARES):
         with when(block.get().equals(0)):
             block.set((address_of("spares") + 8 * slot).atomic("xchg", 0))
     with when(block.get().differs(0)):
-        held = block.get().load()
-        with when((held < size) | (held > 4 * size + 2**27)):
+        held, spare_for = block.get().load(), block.get() + 8
+        spare_for.store(where(held > 4 * size + 2**27, spare_for.load() + 1, 0))
+        with when((held < size) | (spare_for.load() > OVERSIZE_CALLS)):
             call("free", VOID, block.get().pointer)
             block.set(0)
     with when(block.get().equals(0)):
         block.set(_allocate(size, HUGE_PAGE))
         with when(block.get().differs(0)):
-            if "linux" in target.triple:
-                call("madvise", I32, block.get().pointer, size, constant(MADV_HUGEPAGE, I32))
+            _ask_for_huge_pages(target, block.get(), size)
             block.get().store(size)
+            (block.get() + 8).store(0)
     return block.get()
+
+
+def _ask_for_huge_pages(target: Target, address: Value, size: Value) -> None:
+    """XLA maps a program's large buffers anew for each run, and a fault a page would be a quarter
+    of a train step."""
+    if "linux" in target.triple:
+        start = address & -mmap.PAGESIZE
+        call("madvise", I32, start.pointer, address + size - start, constant(MADV_HUGEPAGE, I32))
 
 
 def _return_block(block: Value) -> None:

@@ -16,11 +16,10 @@ import llvmlite.binding as llvm
 import platformdirs
 from llvmlite import ir
 
-from ...ops import normalisation
-from ...ops.cpu import winograd as ops_winograd
+from ...layers import normalisation
 from .builder import function
 from .ffi import define_handler
-from .kernels import direct, pack, pad, pools, winograd
+from .kernels import channels, direct, kernel_gradient, max_pool, pack, pad, pools, winograd
 from .kernels.microkernel import define_multiply
 from .kernels.task import Task
 from .program import Kernel
@@ -32,10 +31,18 @@ KERNELS: dict[str, Callable[[Task, Kernel], None]] = {
     "winograd": winograd.winograd,
     "sum": pools.pool,
     "max": pools.pool,
-    "max_after_relu": pools.max_after_relu,
+    **dict.fromkeys(("max_after_relu", "argmax", "argmax_after_relu"), max_pool.max_pool),
+    "max_gradient": max_pool.max_gradient,
     "response_norm": pools.response_norm,
     "pad": pad.pad,
     "pack": pack.pack,
+    "transpose": pack.transpose,
+    "point_scales": pack.point_scales,
+    "pack_int16": pack.pack_int16,
+    "kernel_gradient": kernel_gradient.kernel_gradient,
+    "unpack": kernel_gradient.unpack,
+    **channels.KERNELS,
+    **{f"combine_{kind}": channels.combine for kind in channels.SUMMING},
 }
 CHECKSUM_BYTES = 32
 
@@ -78,7 +85,9 @@ _library = cache(Library)
 def define_kernel(module: ir.Module, target: Target, kernel: Kernel) -> None:
     if kernel.kind in ("direct", "winograd"):
         factors = kernel.input if kernel.kind == "direct" else winograd.factors(kernel)
-        define_multiply(module, target, factors)
+        define_multiply(module, target, factors, over_tiles=False)
+    if kernel.kind == "kernel_gradient":
+        define_multiply(module, target, kernel.types[1], over_tiles=True)
     with function(module, "kernel", 4) as arguments:
         KERNELS[kernel.kind](Task(target, *arguments), kernel)
 
@@ -156,9 +165,5 @@ def _checksum(key: str, code: bytes) -> bytes:
 @cache
 def _source() -> str:
     """Of all that decides the machine code."""
-    files = [
-        *sorted(Path(__file__).parent.rglob("*.py")),
-        Path(normalisation.__file__),
-        Path(ops_winograd.__file__),
-    ]
+    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(normalisation.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph import Tensor
-from .operations import Operation, Region
 from .program import CONSTANTS, SCRATCH, place, round_up
+from .region import Operation, Region
 
 Phase = list[Operation]  # of which none needs another's result
 
@@ -88,6 +88,6 @@ def _uses(region: Region, stages: Sequence[Stage]) -> dict[Tensor, list[Time]]:
     for number, stage in enumerate(stages):
         for time, phase in enumerate(stage.phases):
             for op in phase:
-                for tensor in (*op.inputs, *(result.tensor for result in op.results)):
+                for tensor in op.tensors:
                     uses.setdefault(whole_of(region, tensor)[0], []).append((number, time))
     return uses

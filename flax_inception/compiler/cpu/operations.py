@@ -1,31 +1,28 @@
-"""From a run of layers to the kernels that compute it, with their weights and constants."""
+"""From a run of nodes to the operations that compute it."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...ops.window import POINT, Pair, Window
+from ...layers.window import POINT
 from ..graph import (
     BFLOAT16,
     FLOAT32,
+    ByChannel,
     Concat,
     Conv,
+    KernelGradient,
     Layer,
     Pool,
+    Split,
     Tensor,
-    Weights,
     is_bare_max_pool,
-    is_known,
-    namespace,
 )
-from ..sharing import Packed
-from .algorithm import choose_kernel, space_to_depth
-from .packing import pack_direct, pack_winograd, panel_width
-from .program import CONSTANTS, Kernel, Type, ceil_div, place, round_up
-from .target import Target
+from . import convolutions
+from .program import Kernel, Type, ceil_div
+from .region import Operation, Region, Result
+from .transposed import lattices
 
 # Eight bytes of the padding of a max-pool.
 MINUS_INFINITY = {
@@ -34,181 +31,120 @@ MINUS_INFINITY = {
 }
 
 
-class Result(NamedTuple):
-    """A tensor that an operation writes. `gain` and `bias` are places among the constants."""
-
-    tensor: Tensor
-    first: int  # the vector of the operation's channels that it starts at
-    gain: int = 0
-    bias: int = 0
-    relu: bool = False
-    residual: Tensor | None = None
-
-
-@dataclass(eq=False)
-class Operation:
-    kernel: Kernel
-    x: Tensor
-    window: Window
-    depth: int
-    results: list[Result]
-    vectors: int
-    panel: int
-    weights: Weights | None = None
-    is_packed: bool = True  # if not, `weights` is [taps, rows, K], and each call packs it
-    scales: int = 0
-    padding: int = 0  # eight bytes of it
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.x, *(result.residual for result in self.results if result.residual)]
-
-    @property
-    def size(self) -> Pair:
-        """Of its output."""
-        return self.results[0].tensor.shape[1:3]  # type: ignore[return-value]
+def add(region: Region, nodes: Sequence[Any]) -> None:
+    for node, *siblings in _merge_siblings(nodes):
+        match node:
+            case Concat():
+                _concatenate(region, node)
+            case Split():
+                _split(region, node)
+            case ByChannel():
+                _by_channel(region, node)
+            case KernelGradient():
+                convolutions.kernel_gradient(region, node)
+            case Conv(transposed=True):
+                convolutions.input_gradient(region, node)
+            case Conv():
+                convolutions.convolve(region, [node, *siblings])
+            case Pool(argmax=Tensor()):
+                _with_argmax(region, node)
+            case Pool(transposed=True):
+                _sum_gradient(region, node)
+            case _:
+                _pool(region, node)
 
 
-@dataclass
-class Region:
-    """Layers that run in one call. A concatenation is no work: its parts are written in place."""
-
-    target: Target
-    nonnegative: set[Tensor]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    operations: list[Operation] = field(default_factory=list)
-    slices: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # whole, first channel
-    constants: list[Weights] = field(default_factory=lambda: [np.zeros(16, np.float32)])
-    _length: int = 16
-
-    def add(self, nodes: Sequence[Layer | Concat]) -> None:
-        for first, *siblings in _merge_siblings(nodes):
-            if isinstance(first, Concat):
-                self._concatenate(first)
-            elif isinstance(first, Conv):
-                self._convolve([first, *siblings])  # type: ignore[list-item]
-            else:
-                self._pool(first)
-
-    @property
-    def weights(self) -> list[Weights]:
-        return [op.weights for op in self.operations if op.weights is not None]
-
-    def all_constants(self) -> Weights:
-        return namespace(*self.constants).concatenate(self.constants)
-
-    def _constant(self, values: Weights) -> int:
-        """Padded to a line of the cache, so a kernel may load any vector that starts in it."""
-        values = values.astype(FLOAT32).reshape(-1)
-        start, self._length = self._length, self._length + round_up(values.size, 16)
-        self.constants += [values, np.zeros(-values.size % 16, np.float32)]
-        return place(CONSTANTS, 4 * start)
-
-    def _result(self, layer: Layer, first: int, scale: Any, shift: Any) -> Result:
-        """The layer's true sums are the kernel's `* scale + shift`."""
-        each = np.ones(layer.out.shape[3], np.float32)
-        each = each if layer.out.scale is None else each / layer.out.scale
-        gain = each if layer.gain is None else each * layer.gain
-        bias = shift * gain if layer.bias is None else shift * gain + each * layer.bias
-        places = self._constant(scale * gain), self._constant(bias)
-        return Result(layer.out, first, *places, layer.relu, layer.residual)
-
-    def _concatenate(self, concat: Concat) -> None:
-        channel = 0
-        for part in concat.inputs:
-            taken = part in self.slices or part in self.inputs or part in self.outputs
-            if taken or part.dtype != concat.out.dtype:
-                copy = Layer(x=part, out=Tensor(part.shape, concat.out.dtype, part.scale))
-                self._pool(copy)
-                part = copy.out
-            self.slices[part] = concat.out, channel
-            channel += part.shape[3]
-
-    def _pool(self, layer: Layer) -> None:
-        x, kind, window = layer.x, getattr(layer, "kind", "sum"), getattr(layer, "window", POINT)
-        vectors = ceil_div(x.shape[3], self.target.lanes)
-        kernel, scales, padding = Kernel(kind, Type.of(x.dtype)), 0, 0
-        keeps_bits = is_bare_max_pool(layer) and x.dtype == layer.out.dtype
-        if keeps_bits and x in self.nonnegative and max(window.size) <= 3:
-            kernel, result = (
-                Kernel("max_after_relu", kernel.input, window.size),
-                Result(layer.out, 0),
-            )
-        else:
-            gains = layer.pixel_gain if isinstance(layer, Pool) else None
-            scales = self._constant(np.ones(layer.out.shape[1:3]) if gains is None else gains)
-            result = self._result(layer, 0, 1 if x.scale is None else x.scale, 0)
-            padding = MINUS_INFINITY.get(x.dtype, 0) if kind == "max" else 0
-        operation = Operation(kernel, x, window, x.shape[3], [result], vectors, self.target.panel)
-        self.operations.append(replace(operation, scales=scales, padding=padding))
-
-    def _convolve(self, convs: list[Conv]) -> None:
-        conv, target = convs[0], self.target
-        kernel, x, window, depth = choose_kernel(conv, target), conv.x, conv.window, conv.x.shape[3]
-        group = 4 // kernel.input.size
-        few_channels = depth % group > 0 or (depth < 16 and window.size[1] > 1)
-        by_runs = kernel.kind == "direct" and few_channels
-        if by_runs:  # the last four bytes of a run may reach into the next pixels, times zero
-            run = window.size[1] * depth
-            x = self._pad(conv, _padded(conv, ceil_div(-run % group, depth)))
-            window = Window((window.size[0], 1), window.stride, POINT.padding)
-            depth = round_up(run, group)
-        elif kernel.kind == "winograd" and window.stride > 1:
-            dense = space_to_depth(conv)
-            x = self._pad(conv, dense.x, window.stride)
-            conv, window, depth = dense, dense.window, x.shape[3]
-        elif x.dtype != conv.dtype:
-            x, window = self._pad(conv, _padded(conv, 0)), window._replace(padding=POINT.padding)
-
-        if late := _packs_late(conv):
-            shape = math.prod(kernel.window), -1, conv.out.shape[3]
-            packed = Packed(conv.kernel.astype(FLOAT32).reshape(shape))
-        elif kernel.kind == "direct":
-            kernels = [each.kernel for each in convs]
-            packed = pack_direct(kernels, conv.dtype, conv.grid, by_runs, target)
-        else:
-            packed = pack_winograd(conv.kernel, kernel, conv.grid, target)
-        if kernel.kind == "winograd":
-            added = Type.of(conv.residual.dtype) if conv.residual else Type.NONE
-            kernel = kernel._replace(output=(Type.of(conv.out.dtype), added))
-
-        (weights, *scale_and_shift, point_scales), results, vectors = packed, [], 0
-        for each in convs:
-            own = slice(vectors * target.lanes, vectors * target.lanes + each.out.shape[3])
-            scale, shift = (array[own] if array.ndim else array for array in scale_and_shift)
-            results.append(self._result(each, vectors, scale, shift))
-            vectors += ceil_div(each.out.shape[3], target.lanes)
-        panel, scales = panel_width(target, vectors), self._constant(point_scales)
-        self.operations.append(
-            Operation(kernel, x, window, depth, results, vectors, panel, weights, not late, scales)
-        )
-
-    def _pad(self, conv: Conv, copy: Tensor, stride: int = 1) -> Tensor:
-        x, window = conv.x, conv.window._replace(stride=stride)
-        rounds = conv.grid and x.scale is None
-        gain, zero = (1 / conv.grid.scale[0], conv.grid.zero) if conv.grid and rounds else (1, 0)
-        result = Result(copy, 0, self._constant(np.array(gain)), self._constant(np.array(zero)))
-        kernel = Kernel("pad", Type.of(x.dtype))
-        self.operations.append(Operation(kernel, x, window, x.shape[3], [result], 1, 1))
-        return copy
+def _concatenate(region: Region, concat: Concat) -> None:
+    channel = 0
+    for part in concat.inputs:
+        taken = part in region.slices or part in region.inputs or part in region.outputs
+        if taken or part.dtype != concat.out.dtype:
+            copy = Layer(x=part, out=Tensor(part.shape, concat.out.dtype, part.scale))
+            _pool(region, copy)
+            part = copy.out
+        region.slices[part] = concat.out, channel
+        channel += part.shape[3]
 
 
-def _packs_late(conv: Conv) -> bool:
-    return conv.dtype == FLOAT32 and not is_known(conv.kernel)
+def _split(region: Region, split: Split) -> None:
+    channel = 0
+    for part in split.outputs:
+        view = Tensor(part.shape, split.x.dtype) if part in region.outputs else part
+        region.slices[view] = split.x, channel
+        if view is not part:
+            _pool(region, Layer(x=view, out=part))
+        channel += part.shape[3]
 
 
-def _padded(conv: Conv, extra_columns: int) -> Tensor:
-    (images, height, width, channels), (rows, columns) = conv.x.shape, map(sum, conv.window.padding)
-    return Tensor((images, height + rows, width + columns + extra_columns, channels), conv.dtype)
+def _per_pixel(region: Region, kernel: Kernel, x: Tensor, result: Result, **rest: Any) -> None:
+    """An operation that keeps the channels apart."""
+    depth, target = x.shape[3], region.target
+    vectors = ceil_div(depth, target.lanes)
+    region.operations.append(Operation(kernel, x, [result], depth, vectors, target.panel, **rest))
 
 
-def _merge_siblings(nodes: Sequence[Layer | Concat]) -> Iterator[list[Layer | Concat]]:
+def _pool(region: Region, layer: Layer) -> None:
+    x, kind, window = layer.x, getattr(layer, "kind", "sum"), getattr(layer, "window", POINT)
+    keeps_bits = is_bare_max_pool(layer) and x.dtype == layer.out.dtype
+    if keeps_bits and x in region.nonnegative and max(window.size) <= 3:
+        kernel = Kernel("max_after_relu", Type.of(x.dtype), window.size)
+        return _per_pixel(region, kernel, x, Result(layer.out), window=window)
+    gains = getattr(layer, "pixel_gain", None)
+    return _per_pixel(
+        region,
+        Kernel(kind, Type.of(x.dtype)),
+        x,
+        region.result(layer, scale=1 if x.scale is None else x.scale),
+        window=window,
+        scales=0 if gains is None else region.constant(gains),
+        padding=MINUS_INFINITY.get(x.dtype, 0) if kind == "max" else 0,
+    )
+
+
+def _sum_gradient(region: Region, pool: Pool) -> None:
+    kernel = Kernel("sum", Type.of(pool.x.dtype))
+    for lattice, window, _ in lattices(pool.window, pool.x, pool.out):
+        _per_pixel(region, kernel, pool.x, region.result(pool), window=window, lattice=lattice)
+
+
+def _with_argmax(region: Region, pool: Pool) -> None:
+    """A max-pool that is being differentiated, or its gradient."""
+    x, window, stored = pool.x, pool.window, Type.of(pool.x.dtype)
+    is_all = pool.is_bare and pool.out.dtype == x.dtype
+    out = pool.out if is_all else Tensor(pool.out.shape, x.dtype)
+    if pool.transposed:
+        rows, columns = (ceil_div(span, window.stride) for span in window.size)
+        kernel = Kernel("max_gradient", stored, (rows, columns))
+    else:
+        kind = "argmax_after_relu" if x in region.nonnegative else "argmax"
+        kernel = Kernel(kind, stored, window.size)
+    _per_pixel(region, kernel, x, Result(out), window=window, operands=(pool.argmax,))
+    if not is_all:
+        rest: Any = {name: getattr(pool, name) for name in ("gain", "bias", "residual", "relu")}
+        _pool(region, Layer(x=out, out=pool.out, **rest))
+
+
+def _by_channel(region: Region, node: ByChannel) -> None:
+    """Its operands are its other image, its vectors, and then its outputs."""
+    (x, *others), out = node.images, node.outputs[0]
+    types = Type.of(node.images[-1].dtype), Type.of(out.dtype)
+    _per_pixel(
+        region,
+        Kernel(node.kind, Type.of(x.dtype), types=types),
+        x,
+        Result(out),
+        scales=region.constant(np.array([node.epsilon, 0 if node.relu else -np.inf])),
+        operands=(*others, *node.vectors, *node.outputs),
+        over=x,
+    )
+
+
+def _merge_siblings(nodes: Sequence[Any]) -> Iterator[list[Any]]:
     """The 1x1 convolutions that open a block's branches become one, which reads the input once."""
-    groups: dict[object, list[Layer | Concat]] = {}
+    groups: dict[object, list[Any]] = {}
     for node in nodes:
         key: object = node
-        if isinstance(node, Conv) and node.window == POINT:
-            key = node if node.residual or _packs_late(node) else (node.x, node.dtype)
+        if isinstance(node, Conv) and node.window == POINT and not node.transposed:
+            key = node if node.residual or convolutions.packs_late(node) else (node.x, node.dtype)
         groups.setdefault(key, []).append(node)
     return iter(groups.values())

@@ -41,7 +41,8 @@ class Kernel(NamedTuple):
     input: Type
     window: tuple[int, int] = (1, 1)  # only where its taps are written out one by one
     tile: tuple[int, int] = (1, 1)  # Winograd's
-    output: tuple[Type, Type] = (Type.NONE, Type.NONE)  # of Winograd's output and residual
+    # Winograd's output and residual; a gradient, and then the factors or the output that it makes.
+    types: tuple[Type, Type] = (Type.NONE, Type.NONE)
 
 
 class Header(NamedTuple):
@@ -56,6 +57,7 @@ class Header(NamedTuple):
     shared_tasks: Any
     packing_tasks: Any
     group_strides: Any  # for each buffer, the bytes from one group's images to the next one's
+    result_bytes: Any  # the size of each result
     workspace: Any  # the bytes that a thread needs for one task
     group_scratch: Any  # and for a group's activations
     shared_scratch: Any
@@ -67,47 +69,60 @@ class Step(NamedTuple):
     A tile is one output pixel, except in Winograd's kernel.
     """
 
-    kernel: Any  # its slot in the library
-    tasks: Any
-    after: Any  # in shared steps, how many earlier tasks must have finished
-    block: Any
-    span: Any
-    tiles: Any
-    input: Any  # a place
-    input_stride: Any  # bytes from pixel to pixel
-    height: Any
-    width: Any
-    depth: Any  # the input values at each tap of the window
-    window_height: Any
-    window_width: Any
+    kernel: Any = 0  # its slot in the library
+    tasks: Any = 0
+    after: Any = 0  # in shared steps, how many earlier tasks must have finished
+    block: Any = 0
+    chunk: Any = 0  # the tiles of a block that the workspace holds at a time
+    span: Any = 0
+    tiles: Any = 0
+    input: Any = 0  # a place
+    input_stride: Any = 0  # bytes from pixel to pixel
+    height: Any = 0
+    width: Any = 0
+    depth: Any = 0  # the input values at each tap of the window
+    window_height: Any = 0
+    window_width: Any = 0
+    stride: Any = 0
+    top: Any = 0
+    left: Any = 0
+    output_height: Any = 0
+    output_width: Any = 0
+    first_pixel: Any = 0  # the index of the first output pixel, and the distances to the next ones
+    next_column: Any = 0
+    next_row: Any = 0
+    next_image: Any = 0
+    padding: Any = 0  # the place of a pixel that stands in for those outside the image
+    weights: Any = 0  # a place
+    scales: Any = 0  # the place of a kernel's other constants
+    vectors: Any = 0  # of output channels
+    panel: Any = 0  # the vectors in each panel of the weights
+    outputs: Any = 0  # the place of the first `Output`
+    output_count: Any = 0
+    operands: Any = 0  # the place of the first `Operand`
+
+
+class Operand(NamedTuple):
+    """A tensor that a step reads or writes, beside its input and its outputs."""
+
+    place: Any
     stride: Any
-    top: Any
-    left: Any
-    output_height: Any
-    output_width: Any
-    padding: Any  # the place of a pixel that stands in for those outside the image
-    weights: Any  # a place
-    scales: Any  # the place of a kernel's other constants
-    vectors: Any  # of output channels
-    panel: Any  # the vectors in each panel of the weights
-    outputs: Any  # the place of the first `Output`
-    output_count: Any
 
 
 class Output(NamedTuple):
     """Where some of a step's channels go, as `relu(sum * gain + bias + residual)`."""
 
-    first: Any  # the vector that they start at
-    channels: Any
-    place: Any
-    stride: Any
-    type: Any
-    gain: Any  # a place, as is `bias`
-    bias: Any
-    relu: Any
-    residual: Any
-    residual_stride: Any
-    residual_type: Any
+    first: Any = 0  # the vector that they start at
+    channels: Any = 0
+    place: Any = 0
+    stride: Any = 0
+    type: Any = 0
+    gain: Any = 0  # a place, as is `bias`
+    bias: Any = 0
+    relu: Any = 0
+    residual: Any = 0
+    residual_stride: Any = 0
+    residual_type: Any = 0
 
 
 def size_of(record: Any) -> int:

@@ -4,10 +4,11 @@ import math
 from itertools import accumulate
 
 from ..graph import Tensor
+from .kernels import channels, kernel_gradient
 from .kernels.winograd import Layout
 from .memory import Phase, Stage
-from .operations import Operation, Region
 from .program import ceil_div, round_up
+from .region import Operation, Region
 from .target import ROWS, Target
 
 GROUP_PIXELS = 16 * 224 * 224  # of the input that one thread takes at a time
@@ -16,15 +17,26 @@ BLOCK_BYTES = 256 * 1024  # of a task's input, to stay in the second-level cache
 WINOGRAD_BYTES = 700 * 1024  # and of its transformed tiles and sums
 MAX_BLOCK = 192
 TASKS_A_THREAD = 2  # in a shared step, so that none waits long for the slowest
+STREAMS_A_THREAD = 4  # tasks, where a convolution takes a whole batch
 MIN_GROUP_WORK = 60  # multiply-adds for each byte of weights; with less, threads share the weights
-BY_ROWS = ("pad", "max_after_relu")  # kernels whose tiles are rows
+# The kernels whose tiles are rows.
+BY_ROWS = ("pad", "max_after_relu", "argmax", "argmax_after_relu", "max_gradient")
+BY_CHANNEL = tuple(channels.KERNELS)
+CHANNEL_TASKS, MIN_CHANNEL_BYTES = 32, 2**15  # a pass's tasks, and the least that one should read
+GRADIENT_BYTES = 600 * 1024  # of a chunk of a kernel gradient's factors
+MIN_WORDS, MAX_WORDS = (
+    48,
+    120,
+)  # in a chunk: to pay for adding to the sums, and for the first-level cache
 MIN_THREAD_WORK = 2**21  # multiply-adds that are worth waking a thread for
 
 
 def split(region: Region, threads: int) -> tuple[int, int, int]:
     """The threads worth waking, the groups that one each takes alone, and a group's images."""
-    images, work = region.outputs[0].shape[0], sum(map(_work, region.operations))
+    images, work = region.images, sum(map(_work, region.operations))
     threads = max(min(threads, images * work // MIN_THREAD_WORK), 1)
+    if region.whole_batch:
+        return threads, 0, 0
     largest = max(GROUP_PIXELS // max(math.prod(t.shape[1:3]) for t in region.inputs), 1)
     size = images // (threads * ceil_div(images, threads * largest))
     weight_bytes = sum(weights.size * weights.dtype.itemsize for weights in region.weights)
@@ -69,12 +81,52 @@ def tiles(op: Operation) -> int:
     return math.prod(map(ceil_div, op.size, op.kernel.tile))
 
 
-def task_size(op: Operation, target: Target, tiles: int, threads: int) -> tuple[int, int]:
-    """The tiles and the vectors of a task. Threads split whichever is larger, weights or input."""
+def task_size(op: Operation, region: Region, tiles: int, threads: int) -> tuple[int, int, int]:
+    """The tiles and the vectors of a task, and the tiles of its chunks."""
+    target = region.target
+    if op.kernel.kind == "kernel_gradient":
+        return _gradient_task_size(op, target, tiles, threads)
+    if op.kernel.kind in BY_CHANNEL:
+        least = ceil_div(MIN_CHANNEL_BYTES, op.depth * op.kernel.input.size)
+        block = max(ceil_div(tiles, max(CHANNEL_TASKS, threads * TASKS_A_THREAD)), least)
+        return round_up(block, channels.RUN), op.vectors, 0
+    chunk, span = _window_task_size(op, target, tiles, threads)
+    if region.whole_batch and op.weights is not None:  # each chunk fetches the next one's pixels
+        return chunk * ceil_div(ceil_div(tiles, chunk), threads * STREAMS_A_THREAD), span, chunk
+    return chunk, span, chunk
+
+
+def gradient_layout(op: Operation, target: Target, chunk: int) -> kernel_gradient.Layout:
+    return kernel_gradient.Layout(target, op.kernel, chunk, op.depth, math.prod(op.window.size))
+
+
+def _gradient_task_size(
+    op: Operation, target: Target, tiles: int, threads: int
+) -> tuple[int, int, int]:
+    """Threads that split the tiles each need their own sums, and threads that split the vectors
+    each transform the whole input."""
+    layout, panels = gradient_layout(op, target, 1), ceil_div(op.vectors, op.panel)
+
+    def cycles(spans: int) -> float:
+        """Of the last thread to finish, for each row at each point."""
+        parts, span = max(threads // spans, 1), min(ceil_div(panels, spans) * op.panel, op.vectors)
+        a_tile = span / (2 * layout.tiles_a_word) + 4 / target.lanes
+        return ceil_div(tiles, parts) * a_tile + 8 * (span + parts * op.vectors / threads)
+
+    spans = min(range(1, min(panels, threads) + 1), key=cycles)
+    block = ceil_div(tiles, max(threads // spans, 1))
+    a_word = layout.points * (4 * layout.rows + layout.row)
+    most = min(max(GRADIENT_BYTES // a_word, MIN_WORDS), MAX_WORDS) * layout.tiles_a_word
+    chunk = round_up(ceil_div(block, ceil_div(block, most)), ROWS)
+    return block, ceil_div(panels, spans) * op.panel, chunk
+
+
+def _window_task_size(op: Operation, target: Target, tiles: int, threads: int) -> tuple[int, int]:
+    """Threads split whichever is larger, weights or input."""
     if op.kernel.kind == "winograd":
         most = WINOGRAD_BYTES // sum(Layout(target, op.kernel, ROWS, op.depth).parts[:2]) * ROWS
     else:
-        most = BLOCK_BYTES // (op.depth * op.kernel.input.size * op.window.size[0])
+        most = BLOCK_BYTES // (op.depth * op.kernel.input.size * max(op.window.size[0], 1))
     blocks = ceil_div(tiles, min(max(most, 2 * ROWS), MAX_BLOCK))
     panels, spans = ceil_div(op.vectors, op.panel), 1
     tasks = 1 if threads == 1 else threads * TASKS_A_THREAD
@@ -90,6 +142,6 @@ def task_size(op: Operation, target: Target, tiles: int, threads: int) -> tuple[
 
 def _work(op: Operation) -> int:
     """About its multiply-adds for one image."""
-    inputs = op.depth if op.weights is not None else 8
+    inputs = op.depth if op.weights is not None or op.kernel.kind == "kernel_gradient" else 8
     outputs = sum(result.tensor.shape[3] for result in op.results)
     return math.prod(op.size) * math.prod(op.window.size) * inputs * outputs

@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 
-from ...ops.window import POINT
+from ...layers.window import POINT
 from ..graph import FLOAT32, Conv, Tensor
 from .backend import call
-from .operations import Region
+from .operations import add
+from .region import Region
 from .target import current
 
 
@@ -18,8 +19,9 @@ def self_test() -> None:
     )
     x, out = Tensor(images.shape, FLOAT32), Tensor((3, 64, 1, 130), FLOAT32)
     region = Region(current(), set(), [x], [out])
-    region.add(
-        [Conv(x=x, out=out, kernel=kernel[None, None], window=POINT, dtype=FLOAT32, relu=True)]
+    add(
+        region,
+        [Conv(x=x, out=out, kernel=kernel[None, None], window=POINT, dtype=FLOAT32, relu=True)],
     )
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         (result,) = call(region, [images], threads=2)

@@ -1,25 +1,41 @@
-"""Winograd's transforms, scaled and applied for the fewest instructions."""
+"""Winograd's minimal filtering (Lavin and Gray, arXiv:1509.09308), in the fewest instructions.
+
+Along one axis, m outputs of an r-tap filter need only m + r - 1 multiplications: take tile and
+filter to that many points of a polynomial, multiply there, and come back.
+"""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from ...ops.cpu import winograd
-from ...ops.cpu.winograd import Transforms
 
 # Up to six of these points keep the image's transform in small whole numbers.
 WHOLE_POINTS = ((0, 1), (1, 0), (1, 1), (-1, 1), (2, 1), (-2, 1))
 
 
+class Transforms(NamedTuple):
+    image: np.ndarray  # [points, points]
+    kernel: np.ndarray  # [points, taps]
+    output: np.ndarray  # [outputs, points]
+
+
 @cache
 def transforms(outputs: int, taps: int, whole: bool = False) -> Transforms:
-    """Each point's factors go to the kernel, which is transformed once. The rest keep ones."""
-    usual = winograd.transforms(
-        outputs, taps, WHOLE_POINTS[: outputs + taps - 1] if whole else None
-    )
-    (image, a), (output, b) = _with_ones(usual.image), _with_ones(usual.output.T)
-    return Transforms(image, (usual.kernel * a * b).round(12), output.T)
+    """F(outputs, taps). Each point's factors go to the kernel, so that the others keep ones."""
+    points = outputs + taps - 1
+    # Each point is a ratio u / v, so that infinity is no special case. Tangents of even angles,
+    # drawn a little towards 1, round far less than the customary 0, ±1, ±2, ...
+    angles = np.arange(points)[:, None] * np.pi / points
+    u, v = (np.sign(f) * abs(f.round(12)) ** 0.85 for f in (np.sin(angles), np.cos(angles)))
+    if whole:
+        u, v = np.array(WHOLE_POINTS[:points], float).T[..., None]
+
+    def evaluation(terms: int) -> np.ndarray:
+        return u ** np.arange(terms) * v ** np.arange(terms)[::-1]
+
+    image, a = _with_ones(np.linalg.inv(evaluation(points)).T)
+    output, b = _with_ones(evaluation(outputs))
+    return Transforms(image, (evaluation(taps) * a * b).round(12), output.T)
 
 
 def amplification(matrices: Transforms) -> float:

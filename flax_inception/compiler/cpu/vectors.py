@@ -26,6 +26,7 @@ from .program import Type
 from .target import Target
 
 STORAGE = {Type.FLOAT32: I32, Type.BFLOAT16: I16, Type.UINT8: I8, Type.INT16: I16}
+LINE = 64  # the bytes in a line of the cache
 ROUNDER = 1.5 * 2**23  # adding this leaves a float32's nearest whole number in its low bits
 
 
@@ -94,6 +95,15 @@ def narrow(target: Target, values: Value, stored: Type) -> Value:
     return (where(values.equals(values), nearest_even, 0x7FC00000) >> 16).to(I16)
 
 
+def store_in_word(address: Value, values: Value, number: Value) -> None:
+    """A vector of words holds the values of one row, or of two in a narrow type. Write those of the
+    row `number`. An even row clears the other half, so an odd count of rows ends in zeros."""
+    if values.element == I32:
+        return address.store(values)
+    odd, words = (number & 1).to(I32), values.to(I32)
+    return address.store((address.load(words.type) & (odd * 0xFFFF)) | (words << (odd << 4)))
+
+
 def dot(target: Target, factors: Type, sums: Value, a: Value, b: Value) -> Value:
     """Add to each of the `sums` the products of the values in its four bytes of `a` and `b`.
 
@@ -137,6 +147,15 @@ def lane_sums(vectors: list[Value]) -> Value:
         evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
         vectors = [a.shuffle(b, evens) + a.shuffle(b, odds) for a, b in pairs]
     return vectors[0]
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """As many vectors as there are lanes. It interleaves their two halves again and again."""
+    lanes, half = len(rows), len(rows) // 2
+    orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [rows[i].shuffle(rows[i + half], order) for i in range(half) for order in orders]
+    return rows
 
 
 def unsigned_maximum(a: Value, b: Value) -> Value:

@@ -20,9 +20,8 @@ from ..builder import (
 )
 from ..program import TABLE_ROW, Type, round_up
 from ..target import ROWS, Target
-from ..vectors import dot, prefetch
+from ..vectors import LINE, dot, prefetch
 
-LINE = 64  # the bytes in a line of the cache
 FEWER_ROWS = 2  # the last call for a block takes a multiple of this
 
 
@@ -55,19 +54,25 @@ def multiply(
     call("multiply", VOID, table, taps, depth, *panel, rows, ahead, pace, out)
 
 
-def define_multiply(module: ir.Module, target: Target, factors: Type) -> None:
-    """Every type takes four bytes of each pixel at a time: one float32, or two or four others."""
+def define_multiply(module: ir.Module, target: Target, factors: Type, over_tiles: bool) -> None:
+    """Every type takes four bytes of each pixel at a time: one float32, or two or four others.
+
+    In a sum `over_tiles`, a row's next four bytes are a vector away, and it adds to `out`.
+    """
     size, words = target.vector_bytes, Vector(I32, target.lanes)
     zero = constant(0, words if factors in (Type.UINT8, Type.INT16) else Vector(F32, target.lanes))
     with function(module, "multiply", 10) as arguments:
         table, taps, depth, address, vectors, stride, row_count, ahead, pace, out = arguments
+        spacing = target.lanes if over_tiles else 1
+        for line in range(0, ROWS * target.panel * size, LINE) if over_tiles else ():
+            prefetch(out + line)
         for rows in switch(row_count, range(ROWS, 0, -FEWER_ROWS)):
             for columns in switch(vectors, range(target.panel, 0, -1)):
                 sums = [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
                 weights, later = Variable(address), Variable(ahead)
                 for tap in loop(taps):
                     pixels = [(table + tap * TABLE_ROW + 8 * i).load() for i in range(rows)]
-                    for k in loop(depth, 0, 4):
+                    for k in loop(depth * spacing, 0, 4 * spacing):
                         b = [(weights.get() + j * size).load(words) for j in range(columns)]
                         for pixel, row in zip(pixels, sums, strict=True):
                             a = (pixel + k).load(I32).splat(target.lanes)
@@ -77,6 +82,9 @@ def define_multiply(module: ir.Module, target: Target, factors: Type) -> None:
                         prefetch(later.get() + LINE)
                         weights.set(weights.get() + stride)
                         later.set(later.get() + pace)
-                for i in range(ROWS):  # the rows past the last pixel repeat it
+                for i in range(rows if over_tiles else ROWS):  # rows past the last pixel repeat it
                     for j, total in enumerate(sums[min(i, rows - 1)]):
-                        (out + (i * target.panel + j) * size).store(total.get())
+                        place = out + (i * target.panel + j) * size
+                        place.store(
+                            total.get() + place.load(zero.type) if over_tiles else total.get()
+                        )

@@ -1,12 +1,13 @@
 """What every kernel starts with: its share of a step, and the addresses of its pixels."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..builder import F64, I32, I64, Value, Variable, constant, loop, minimum, vector, where
-from ..program import OFFSET_BITS, TABLE_ROW, Output, Step, ceil_div, size_of
+from ..program import OFFSET_BITS, TABLE_ROW, Operand, Output, Step, ceil_div, size_of
 from ..target import ROWS, Target
 
 Record = TypeVar("Record")
@@ -28,6 +29,7 @@ class Task:
         spans = ceil_div(self.step.vectors, self.step.span)
         self.first = number // spans * self.step.block
         self.count = minimum(self.step.tiles - self.first, self.step.block)
+        self.end = self.first + self.count  # which its chunks keep
         self.start = number % spans * self.step.span
         self.stop = minimum(self.start + self.step.span, self.step.vectors)
 
@@ -38,6 +40,37 @@ class Task:
         """The next bytes of this thread's workspace."""
         address, self._free = self._free, self._free + size
         return address
+
+    def input(self) -> Operand:
+        """With its address in place of its place, as in `operands`."""
+        return Operand(self.address(self.step.input), self.step.input_stride)
+
+    def operands(self, count: int) -> list[Operand]:
+        records = map(self._operand, range(count))
+        return [Operand(self.address(place), stride) for place, stride in records]
+
+    def reading(self, operand: int) -> Step:
+        """This step, with an operand for its input."""
+        place, stride = self._operand(operand)
+        return self.step._replace(input=place, input_stride=stride)
+
+    def chunks(self) -> Iterator["Task"]:
+        """Smaller tasks, which each use the rest of the workspace in turn."""
+        chunk = copy.copy(self)
+        for first in loop(self.end, self.first, self.step.chunk):
+            chunk.first, chunk.count = first, minimum(self.end - first, self.step.chunk)
+            yield chunk
+
+    def _operand(self, number: int) -> Operand:
+        return read_record(Operand, self.address(self.step.operands) + number * size_of(Operand))
+
+    def output(self) -> Output:
+        """The first."""
+        return read_record(Output, self.address(self.step.outputs))
+
+    @property
+    def panel_count(self) -> Value:
+        return ceil_div(self.stop - self.start, self.step.panel)
 
     def panels(self) -> Iterator[tuple[Value, Value]]:
         """The first vector of each panel of the weights, and how many it has."""
@@ -58,11 +91,13 @@ class Addresses:
     needs a special case, and none writes outside its tensor.
     """
 
-    def __init__(self, task: Task, tile: tuple[int, int] = (1, 1)) -> None:
-        step = task.step
+    def __init__(
+        self, task: Task, tile: tuple[int, int] = (1, 1), step: Step | None = None
+    ) -> None:
+        step = step or task.step
         self.taps = step.window_height * step.window_width
         self._size = (self.taps + tile[0] * tile[1]) * TABLE_ROW
-        self._table = task.allocate(ceil_div(step.block, ROWS) * self._size)
+        self._table = task.allocate(ceil_div(step.chunk, ROWS) * self._size)
         source, padding = task.address(step.input), task.address(step.padding)
         down, across = ceil_div(step.output_height, tile[0]), ceil_div(step.output_width, tile[1])
         height, width, stride = (each.to(I32) for each in (step.height, step.width, step.stride))
@@ -87,7 +122,8 @@ class Addresses:
             rows, columns = step.output_height.to(I32), step.output_width.to(I32)
             for number, (dy, dx) in enumerate(reversed(list(np.ndindex(tile)))):
                 y, x = minimum(row + dy, rows - 1), minimum(column + dx, columns - 1)
-                index = (image * rows + y) * columns + x
+                index = image * step.next_image.to(I32) + y * step.next_row.to(I32)
+                index += x * step.next_column.to(I32) + step.first_pixel.to(I32)
                 (table + self.taps * TABLE_ROW + number * TABLE_ROW).store(index.to(I64))
 
     def inputs(self, tile: Value) -> Value:

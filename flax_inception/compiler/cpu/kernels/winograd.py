@@ -27,9 +27,10 @@ from ..builder import (
 from ..program import TABLE_ROW, Kernel, Type, ceil_div, round_up
 from ..target import ROWS, Target
 from ..transforms import Transforms, apply, transforms
-from ..vectors import first_lanes, lane_sums, narrow, sqrt
+from ..vectors import LINE, first_lanes, lane_sums, narrow, sqrt
 from .epilogue import writers
-from .microkernel import LINE, Panel, multiply
+from .microkernel import Panel, multiply
+from .prefetching import NextChunk
 from .task import Addresses, Task
 
 INPUT_NORM, KERNEL_NORM = 32_700, 65_000  # their product, with rounding, is below 2**31
@@ -60,6 +61,12 @@ def point_count(kernel: Kernel) -> int:
     return int(np.prod(np.add(kernel.tile, kernel.window) - 1))
 
 
+def point_norms(kernel: Kernel) -> np.ndarray:
+    """How large the transform of a kernel of noise is at each point."""
+    rows, columns = matrices(kernel)
+    return np.linalg.norm(np.kron(rows.kernel, columns.kernel), axis=1).astype(np.float32)
+
+
 class Layout:
     """The bytes of each part of the workspace. A spare line at each point spreads them in cache."""
 
@@ -80,8 +87,13 @@ class Layout:
 
 
 def winograd(task: Task, kernel: Kernel) -> None:
+    for chunk in task.chunks():
+        _chunk(chunk, kernel)
+
+
+def _chunk(task: Task, kernel: Kernel) -> None:
     step, target, points = task.step, task.target, point_count(kernel)
-    size, layout = target.vector_bytes, Layout(target, kernel, step.block, step.depth)
+    size, layout = target.vector_bytes, Layout(target, kernel, step.chunk, step.depth)
     inputs, sums, norms, wide, rows = map(task.allocate, layout.parts)
     table = Addresses(task, kernel.tile)
 
@@ -96,6 +108,8 @@ def winograd(task: Task, kernel: Kernel) -> None:
 
     depth, row = round_up(step.depth * factors(kernel).size, 4), target.panel * size
     weights = task.address(step.weights)
+    ahead = NextChunk(task, kernel, task.panel_count * points * ceil_div(task.count, ROWS))
+    ahead.add_output(task.output())
     for start, count in task.panels():
         for point in loop(points):
             offset = (start * points + point * step.panel) * size * (depth >> 2)
@@ -104,9 +118,10 @@ def winograd(task: Task, kernel: Kernel) -> None:
                 tiles = minimum(vector(range(8), I64) + first, task.count - 1)
                 rows.store(tiles * layout.tile + (inputs + point * layout.inputs_at_a_point))
                 out = sums + point * layout.sums_at_a_point + first * row
+                ahead.advance()
                 multiply(rows, 1, depth, panel, first, task.count, out)
 
-        for writer in writers(task, start, count, [kernel.output]):
+        for writer in writers(task, start, count, [kernel.types]):
             for tile in loop(task.count):
                 own, units = sums + tile * row, norms + tile * layout.norms_of_a_tile
                 for v in writer.vectors():

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-from .dtypes import widen
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,17 @@ class BatchAxis:
     def mean(self, x: Array) -> Array:
         """The mean of `x` over this device's group: an all-reduce."""
         return x if self.name is None else lax.pmean(x, self.name, axis_index_groups=self.groups)
+
+    def pool(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        """From each device's mean and variance to its group's."""
+        if self.name is None:
+            return mean, variance
+        # Squares around a common centre, so that a large mean costs no digits. The result does
+        # not depend on the centre, which spares the backward pass its all-reduce.
+        centre = self.mean(lax.stop_gradient(mean))
+        offset = mean - centre
+        offset, square = self.mean(jnp.stack([offset, variance + jnp.square(offset)]))
+        return centre + offset, square - jnp.square(offset)
 
     def size(self) -> int:
         """The number of devices in a group."""
@@ -49,31 +57,3 @@ def across_devices(
     With `groups` of device indices, each group takes its own batch statistics.
     """
     return _current(BatchAxis(name, tuple(map(tuple, groups)) if groups else None))
-
-
-class Moments(NamedTuple):
-    """Each channel's statistics over the whole batch."""
-
-    mean: Array
-    variance: Array
-    unbiased_variance: Array
-
-
-def moments(x: Array, axis: BatchAxis) -> Moments:
-    x = widen(x).reshape(-1, x.shape[-1])
-    return pooled(x, jnp.zeros_like(x), len(x), axis)
-
-
-def pooled(means: Array, variances: Array, count: int, axis: BatchAxis) -> Moments:
-    """From the moments of equal groups, which on each device hold `count` values in all."""
-    mean = means.mean(0)
-    variance = (variances + jnp.square(means - mean)).mean(0)
-    if axis.name is not None:
-        # Squares around a common centre, so that a large mean costs no digits. The result does
-        # not depend on the centre, which spares the backward pass its all-reduce.
-        centre = axis.mean(lax.stop_gradient(mean))
-        offset = mean - centre
-        offset, square = axis.mean(jnp.stack([offset, variance + jnp.square(offset)]))
-        mean, variance = centre + offset, square - jnp.square(offset)
-    count *= axis.size()
-    return Moments(mean, variance, variance * (count / max(count - 1, 1)))

@@ -6,8 +6,6 @@ from jax.typing import DTypeLike
 
 
 def wide(dtype: DTypeLike) -> DTypeLike:
-    if dtype == jnp.int8:
-        return jnp.int32
     return jnp.float64 if dtype == jnp.float64 else jnp.float32
 
 

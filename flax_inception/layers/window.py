@@ -6,9 +6,6 @@ from numbers import Integral
 from operator import index
 from typing import Any, NamedTuple
 
-from jax import Array, lax
-from jax.typing import DTypeLike
-
 from ..errors import UserError
 
 Pair = tuple[int, int]
@@ -70,6 +67,10 @@ class Window(NamedTuple):
             )
         return window
 
+    @property
+    def strides(self) -> Pair:
+        return self.stride, self.stride
+
     def output(self, shape: tuple[int, ...]) -> Pair:
         """The height and width that the window makes of an [N, H, W, C] input."""
         height, width = (
@@ -77,21 +78,6 @@ class Window(NamedTuple):
             for length, span, sides in zip(shape[1:3], self.size, self.padding, strict=True)
         )
         return height, width
-
-    def reversed(self) -> "Window":
-        """At stride 1, the window that takes a gradient from this one's output to its input."""
-        rows, columns = (
-            (span - 1 - before, span - 1 - after)
-            for span, (before, after) in zip(self.size, self.padding, strict=True)
-        )
-        return Window(self.size, 1, (rows, columns))
-
-    def convolve(self, x: Array, kernel: Array, sums: DTypeLike | None = None) -> Array:
-        """XLA's own convolution with an [H, W, C, K] kernel."""
-        strides = self.stride, self.stride
-        return lax.conv_general_dilated(
-            x, kernel, strides, self.padding, dimension_numbers=LAYOUT, preferred_element_type=sums
-        )
 
 
 POINT = Window((1, 1), 1, ((0, 0), (0, 0)))  # a 1x1 convolution's

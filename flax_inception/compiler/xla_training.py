@@ -1,0 +1,118 @@
+"""Batch norm's passes and the backward pass's nodes, as `lax` operations."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..layers.window import Window
+from .graph import FLOAT32, UINT8, ByChannel, Conv, KernelGradient, Pool
+
+PIXELS = (0, 1, 2)
+
+
+def by_channel(node: ByChannel, *inputs: Array) -> list[Array]:
+    pairs = zip(inputs, node.inputs, strict=True)
+    results = _by_channel(node, *(x.astype(FLOAT32).reshape(tensor.shape) for x, tensor in pairs))
+    return [y.astype(tensor.dtype) for y, tensor in zip(results, node.outputs, strict=True)]
+
+
+def _by_channel(node: ByChannel, x: Array, *others: Array) -> list[Array]:
+    if node.kind == "moments":
+        return [x.mean(PIXELS, keepdims=True), x.var(PIXELS, keepdims=True)]
+    if node.kind == "channel_sums":
+        return [x.sum(PIXELS, keepdims=True)]
+    if node.kind == "relu_gradient":
+        return [jnp.where(x > 0, others[0], 0)]
+    mean, variance, scale, offset, *sums = others[len(node.images) - 1 :]
+    inverse = lax.rsqrt(variance + node.epsilon)
+    standard = (x - mean) * inverse
+    y = standard * scale + offset
+    if node.kind == "normalise":
+        return [jnp.where(y <= 0, 0, y) if node.relu else y]
+    g = jnp.where(y > 0, others[0], 0) if node.relu else others[0]
+    if node.kind == "norm_sums":
+        return [each.sum(PIXELS, keepdims=True) for each in (g, g * standard)]
+    shift, slope = (each / math.prod(x.shape[:3]) for each in sums)
+    return [(g - shift - standard * slope) * (scale * inverse)]
+
+
+def input_gradient(conv: Conv, g: Array) -> Array:
+    padding = _reversed_padding(conv.window, conv.out.shape, g.shape)
+    return lax.conv_general_dilated(
+        g.astype(conv.dtype),
+        jnp.flip(conv.kernel.astype(conv.dtype), (0, 1)),
+        (1, 1),
+        padding,
+        lhs_dilation=conv.window.strides,
+        dimension_numbers=("NHWC", "HWOI", "NHWC"),
+        precision=conv.precision,
+    ).astype(FLOAT32)
+
+
+def kernel_gradient(node: KernelGradient, x: Array, g: Array) -> Array:
+    """A convolution too, in which the images take the place of the channels."""
+    size, stride, padding = node.window
+    axes = zip(node.x.shape[1:3], g.shape[1:3], size, padding, strict=True)
+    used = [
+        (before, (steps - 1) * stride + span - length - before)
+        for length, steps, span, (before, _) in axes
+    ]
+    return lax.conv_general_dilated(
+        x.astype(node.dtype),
+        g.astype(node.dtype),
+        (1, 1),
+        used,
+        rhs_dilation=node.window.strides,
+        dimension_numbers=("CHWN", "IHWO", "HWNC"),
+        precision=node.precision,
+    ).astype(FLOAT32)
+
+
+def max_pool_with_argmax(pool: Pool, x: Array) -> tuple[Array, Array]:
+    """XLA's own gradient finds each maximum again, in ten times the input's memory on a GPU."""
+    sides = [(0, 0, 0), *((*each, 0) for each in pool.window.padding), (0, 0, 0)]
+    padded = lax.pad(x, np.array(-np.inf, x.dtype), sides)
+    greatest, *others = _taps(padded, pool.window.size, pool.window.stride, pool.out.shape)
+    argmax = jnp.zeros_like(greatest, UINT8)
+    for tap, value in enumerate(others, 1):
+        wins = (value > greatest) | jnp.isnan(value)
+        greatest, argmax = jnp.where(wins, value, greatest), jnp.where(wins, np.uint8(tap), argmax)
+    return greatest, argmax
+
+
+def pool_gradient(pool: Pool, g: Array, argmax: Array | None) -> Array:
+    """Each pixel gathers from the windows that it is in, so that nothing is scattered."""
+    window = pool.window
+    padding = _reversed_padding(window, pool.out.shape, g.shape)
+    sides: Any = [(0, 0, 0), *((*each, window.stride - 1) for each in padding), (0, 0, 0)]
+
+    def taps(x: Array) -> list[Array]:
+        spread = lax.pad(x, np.zeros((), x.dtype), sides)
+        return list(_taps(spread, window.size, 1, pool.out.shape))[::-1]
+
+    terms = taps(g)
+    if argmax is not None:
+        pairs = enumerate(zip(taps(argmax), terms, strict=True))
+        terms = [jnp.where(winner == tap, term, 0) for tap, (winner, term) in pairs]
+    return jnp.asarray(sum(term.astype(FLOAT32) for term in terms))
+
+
+def _taps(x: Array, size: Any, stride: int, out: tuple[int, ...]) -> Iterator[Array]:
+    """What each tap of an unpadded window reads, for a result of the shape `out`."""
+    height, width = ((steps - 1) * stride + 1 for steps in out[1:3])
+    for i, j in np.ndindex(size):
+        limits = x.shape[0], i + height, j + width, x.shape[3]
+        yield lax.slice(x, (0, i, j, 0), limits, (1, stride, stride, 1))
+
+
+def _reversed_padding(window: Window, x: tuple[int, ...], y: tuple[int, ...]) -> list[Any]:
+    """Around a gradient of shape `y`, with zeros in the stride's gaps, to give the shape `x`."""
+    axes = zip(x[1:3], y[1:3], window.size, window.padding, strict=True)
+    return [
+        (span - 1 - before, length + before - (steps - 1) * window.stride - 1)
+        for length, steps, span, (before, _) in axes
+    ]
