@@ -133,13 +133,14 @@ class Backward:
 
     def _batch_norm(self, norm: ByChannel) -> None:
         (x,), (*_, scale, offset) = norm.images, norm.vectors
-        images, sums = (x, self._gradients[norm.outputs[0]]), (channel_vector(x), channel_vector(x))
+        images = x, self._gradients[norm.outputs[0]]
+        sums = tuple(channel_vector(x) for _ in range(3))
         self._emit(replace(norm, kind="norm_sums", images=images, outputs=sums))
         self._add(offset, sums[0])
         self._add(scale, sums[1])
         if axis := norm.axis:
-            local, sums = sums, (channel_vector(x), channel_vector(x))
-            self._emit(AllReduce(lambda *both: list(axis.mean(jnp.stack(both))), local, sums))
+            local, sums = sums, tuple(map(_like, sums))
+            self._emit(AllReduce(lambda *each: list(axis.mean(jnp.stack(each))), local, sums))
         vectors, out = (*norm.vectors, *sums), (_like(x),)
         self._add(
             x, self._emit(ByChannel("norm_gradient", images, vectors, out, norm.epsilon, norm.relu))

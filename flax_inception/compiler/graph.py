@@ -126,10 +126,13 @@ class ByChannel:
 
         moments        x                    ->  mean, variance
         normalise      x; norm              ->  y
-        norm_sums      x, g; norm           ->  the gradients of the offset and the scale
+        norm_sums      x, g; norm           ->  the gradients of offset and scale; drift
         norm_gradient  x, g; norm, those    ->  the gradient of x, also through its moments
         relu_gradient  y, g                 ->  g where y is positive
         channel_sums   g                    ->  the gradient of a bias
+
+    The drift is the sum of the standardised input, which only the mean's rounding keeps from zero.
+    Left in the gradient, it would be multiplied by the mean of the convolution's input.
     """
 
     kind: str

@@ -35,9 +35,9 @@ def _by_channel(node: ByChannel, x: Array, *others: Array) -> list[Array]:
         return [jnp.where(y <= 0, 0, y) if node.relu else y]
     g = jnp.where(y > 0, others[0], 0) if node.relu else others[0]
     if node.kind == "norm_sums":
-        return [each.sum(PIXELS, keepdims=True) for each in (g, g * standard)]
-    shift, slope = (each / math.prod(x.shape[:3]) for each in sums)
-    return [(g - shift - standard * slope) * (scale * inverse)]
+        return [each.sum(PIXELS, keepdims=True) for each in (g, g * standard, standard)]
+    shift, slope, drift = (each / math.prod(x.shape[:3]) for each in sums)
+    return [(g - shift - (standard - drift) * slope) * (scale * inverse)]
 
 
 def input_gradient(conv: Conv, g: Array) -> Array:

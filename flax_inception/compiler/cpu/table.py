@@ -9,7 +9,7 @@ import numpy as np
 
 from . import schedule
 from .kernels import winograd
-from .kernels.channels import SUMMING
+from .kernels.channels import MAX_SUMS, SUMMING
 from .memory import Memory, Phase, Stage, image_bytes
 from .program import (
     CONSTANTS,
@@ -209,7 +209,7 @@ class Table:
         kind, target, parts = op.kernel.kind, self.region.target, ceil_div(step.tiles, step.block)
         if kind in SUMMING:
             step = step._replace(
-                weights=self._allocate(parts * 2 * op.vectors * target.vector_bytes)
+                weights=self._allocate(parts * MAX_SUMS * op.vectors * target.vector_bytes)
             )
             outputs = step.operands + 16 * (len(op.operands) - SUMMING[kind])
             last = step._replace(block=step.tiles, chunk=step.block, operands=outputs)

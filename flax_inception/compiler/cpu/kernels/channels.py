@@ -13,7 +13,8 @@ from ..vectors import Lanes, fill, first_lanes, narrow, prefetch, sqrt
 from .task import Task
 
 RUN = 16  # the pixels that one vector of channels takes at a time, with its constants in registers
-SUMMING = {"moments": 2, "norm_sums": 2, "channel_sums": 1}  # with the number of their results
+MAX_SUMS = 3
+SUMMING = {"moments": 2, "norm_sums": 3, "channel_sums": 1}  # with the number of their results
 
 
 class Run(NamedTuple):
@@ -95,20 +96,21 @@ def normalise(task: Task, kernel: Kernel) -> None:
 def norm_sums(task: Task, kernel: Kernel) -> None:
     x, (gradient, *vectors), partials = task.input(), task.operands(5), _Partials(task)
     for run in _runs(task):
-        norm, total, moment = Norm(run, vectors), run.zeros(), run.zeros()
+        norm, sums = Norm(run, vectors), [run.zeros() for _ in range(3)]
         for pixel in run.pixels():
             standard = norm.standard(run.read(x, kernel.input, pixel))
             g = norm.through_relu(standard, run.read(gradient, kernel.types[0], pixel))
-            total.set(total.get() + g)
-            moment.set(moment.get() + g * standard)
-        partials.add(run.channel, [total.get(), moment.get()])
+            for total, term in zip(sums, (g, g * standard, standard), strict=True):
+                total.set(total.get() + term)
+        partials.add(run.channel, [total.get() for total in sums])
 
 
 def norm_gradient(task: Task, kernel: Kernel) -> None:
-    x, (gradient, *vectors, total, moment, out) = task.input(), task.operands(8)
+    x, (gradient, *vectors, out) = task.input(), task.operands(9)
     for run in _runs(task):
-        norm = Norm(run, vectors)
-        shift, slope = (run.vector(each) / task.step.tiles.to(F32) for each in (total, moment))
+        norm = Norm(run, vectors[:4])
+        mean, slope, drift = (run.vector(each) / task.step.tiles.to(F32) for each in vectors[4:])
+        shift = mean - drift * slope
         for pixel in run.pixels():
             standard = norm.standard(run.read(x, kernel.input, pixel))
             g = norm.through_relu(standard, run.read(gradient, kernel.types[0], pixel))
@@ -163,11 +165,11 @@ def combine(task: Task, kernel: Kernel) -> None:
 
 
 class _Partials:
-    """Two sums for each channel: another task's, or this one's, which start at zero."""
+    """The sums for each channel: another task's, or this one's, which start at zero."""
 
     def __init__(self, task: Task, number: Value | None = None) -> None:
         self._floats, self._size = Vector(F32, task.target.lanes), task.target.vector_bytes
-        length = 2 * self._size * task.step.vectors
+        length = MAX_SUMS * self._size * task.step.vectors
         own = task.first // task.step.block
         self._address = (
             task.address(task.step.weights) + (own if number is None else number) * length
@@ -176,11 +178,14 @@ class _Partials:
             fill(self._address, constant(0), length)
 
     def load(self, channel: Value) -> list[Value]:
-        return [(self._address + 8 * channel + i * self._size).load(self._floats) for i in (0, 1)]
+        return [address.load(self._floats) for address in self._addresses(channel)]
 
     def store(self, channel: Value, sums: Sequence[Value]) -> None:
-        for i, each in enumerate(sums):
-            (self._address + 8 * channel + i * self._size).store(each)
+        for address, each in zip(self._addresses(channel), sums, strict=False):
+            address.store(each)
+
+    def _addresses(self, channel: Value) -> list[Value]:
+        return [self._address + 4 * MAX_SUMS * channel + i * self._size for i in range(MAX_SUMS)]
 
     def add(self, channel: Value, sums: Sequence[Value]) -> None:
         self.store(channel, [a + b for a, b in zip(self.load(channel), sums, strict=False)])
