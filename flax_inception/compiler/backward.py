@@ -27,14 +27,19 @@ from .graph import (
     weights_of,
 )
 from .passes import fuse
+from .rewrites import is_on
 
 MAX_TAPS = 200  # of a pool, whose argmax is a byte
 
 
 def has_backward(node: Node, learns: Callable[[Any], bool]) -> bool:
     """Whether this file differentiates the node, given which of its weights learn."""
+    if isinstance(node, ByChannel | AllReduce):
+        return is_on("norm_backward")
     if not isinstance(node, Layer):
         return True
+    if isinstance(node, Pool) and node.kind == "max" and not is_on("pool_argmax"):
+        return False
     if learns(node.gain) or learns(getattr(node, "pixel_gain", None)):
         return False
     if not isinstance(node, Conv | Pool):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..layers.window import POINT
 from .graph import ByChannel, Conv, Graph, Layer, Node, Pool, Split, Tensor, namespace, normalises
+from .rewrites import is_on
 
 
 def simplify(graph: Graph) -> Graph:
@@ -34,6 +35,8 @@ def fuse(graph: Graph) -> Graph:
 
 def move_pools(graph: Graph) -> Graph:
     """An average pool commutes with a 1x1 convolution, and has fewer channels to move after it."""
+    if not is_on("move_pools"):
+        return graph
     users, nodes = graph.users(), list[Node]()
     pools = {node.out: node for node in graph.nodes if _is_average(node) and isinstance(node, Pool)}
     for node in graph.nodes:
@@ -64,6 +67,8 @@ def fold_gains(graph: Graph, learning: Container[Tensor]) -> Graph:
 def merge_siblings(graph: Graph, learning: Container[Tensor]) -> Graph:
     """The 1x1s that open a block's branches become one, and so do their gradients: the input is
     read once, and its gradient written once."""
+    if not is_on("merge_siblings"):
+        return graph
     groups: dict[object, list[Any]] = {}
     for node in graph.nodes:
         key: object = node
