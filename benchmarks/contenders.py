@@ -60,13 +60,13 @@ def ours(folder, batch, work, precision, mode):
 
     import flax_inception as fi
 
-    tuned = mode != "plain"
-    if tuned and work == "train":
+    accelerated = mode != "plain"
+    if accelerated and work == "train":
         fi.setup()
     model = fi.load(folder / "model.safetensors")
     if work == "train":
-        return our_training(model, batch, precision, tuned)
-    if tuned:
+        return our_training(model, batch, precision, accelerated)
+    if accelerated:
         run = model.compile(precision, batch["images"] if precision == "int8" else None)
     else:
         variables, apply = jax.device_put(model.variables), jax.jit(model.module.apply)
@@ -80,7 +80,7 @@ def ours(folder, batch, work, precision, mode):
     return lambda: (len(images), np.asarray(run(images)))
 
 
-def our_training(model, batch, precision, tuned):
+def our_training(model, batch, precision, accelerated):
     """The very calls that `fi.train` makes, less its data, logs and checkpoints."""
     import flax_inception as fi
     from flax_inception.training.data_parallel import DataParallel
@@ -105,7 +105,7 @@ def our_training(model, batch, precision, tuned):
 
     def train():
         nonlocal state
-        with nullcontext() if tuned else fi.plain():
+        with nullcontext() if accelerated else fi.plain():
             state, metrics, _ = parallel.train_step(state, sharded)
         return size, float(metrics["loss"])
 

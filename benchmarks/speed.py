@@ -65,9 +65,8 @@ def targets(name, results, on_cpu):
 
     rows = {
         "train": [
-            ("train, float32", ours(F32), peer(F32), 1.2),
-            ("train, float32, over plain Flax", ours(F32), best(lambda c: c.mode == "plain"), 3.0),
-            ("train, fastest precision", ours(F32, BF16), peer(F32, BF16), 1.0),
+            ("train, float32", ours(F32), peer(F32), 2.0),
+            ("train, bfloat16", ours(BF16), peer(BF16), 1.75),
         ],
         "infer": [
             (f"inference, {p}", ours(p), peer(p), target)

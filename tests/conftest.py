@@ -1,4 +1,4 @@
-"""Process settings for the tests, and the fixtures that several rooms share."""
+"""Process settings for the tests, and the fixtures that several packages share."""
 
 import os
 import signal

@@ -11,12 +11,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from ..errors import UserError
 from .autodiff import differentiable
 from .deferred import jvp, transpose
+from .linen import marking_batch_norm
 from .lowering import lower, placement
 from .plain import is_plain, plain
 from .quantise import Ranges
@@ -60,7 +61,7 @@ def accelerate_with(function: Callable[P, T], ranges: Ranges | None) -> Callable
             return results
 
         tracers = [leaves[i] for i in places]
-        with plain():
+        with plain(), marking_batch_norm():
             jaxpr, shapes = jax.make_jaxpr(of_tracers, return_shape=True)(*tracers)
         return jax.tree.unflatten(jax.tree.structure(shapes), _bind(jaxpr, tracers, ranges))
 
@@ -121,8 +122,19 @@ def _through_xla(jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Callable[..., lis
 def _jvp(primals: Any, tangents: Any, jaxpr: ClosedJaxpr, ranges: Ranges | None) -> Any:
     if ranges:
         raise UserError("int8 has no gradient. Compile in float32 or bfloat16.")
-    function = partial(differentiable, jaxpr) if _suits_rewriting(jaxpr) else jaxpr_as_fun(jaxpr)
-    return jvp(function, primals, tangents)
+    if not _suits_rewriting(jaxpr):
+        return jvp(jaxpr_as_fun(jaxpr), primals, tangents)
+    body = jaxpr.jaxpr.replace(eqns=list(map(_accelerate_checkpoint, jaxpr.eqns)))
+    return jvp(partial(differentiable, ClosedJaxpr(body, jaxpr.consts)), primals, tangents)
+
+
+def _accelerate_checkpoint(equation: JaxprEqn) -> JaxprEqn:
+    """A `jax.checkpoint` stays, around an accelerated body. A policy must see the body's own."""
+    if equation.primitive.name != "remat2" or equation.params["policy"] or equation.effects:
+        return equation
+    body = ClosedJaxpr(equation.params["jaxpr"], ())
+    call = jax.make_jaxpr(partial(accelerated.bind, jaxpr=body, ranges=None))(*body.in_avals)
+    return equation.replace(params=equation.params | {"jaxpr": call.jaxpr})
 
 
 def _suits_rewriting(jaxpr: ClosedJaxpr) -> bool:

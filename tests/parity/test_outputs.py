@@ -51,7 +51,7 @@ def pair(request):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-9)])
-@pytest.mark.parametrize("path", [fi.plain, nullcontext], ids=["plain", "tuned"])
+@pytest.mark.parametrize("path", [fi.plain, nullcontext], ids=["plain", "accelerated"])
 def test_every_layer_equals_pytorch(pair, path, dtype, tolerance):
     name, model, reference = pair
     size, layers = CASES[name]

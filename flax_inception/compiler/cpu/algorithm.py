@@ -28,7 +28,7 @@ TRANSFORM_CYCLES, EXACT_CYCLES = {Type.FLOAT32: (4.0, 3.5), Type.INT16: (7.0, 4.
 FETCH_CYCLES, PACK_CYCLES = 0.05, 0.25  # for a byte of weights: an image's share, and a call's
 # In a kernel's gradient: the limit for each type of factors, which are rounded as they are; and the
 # cycles to copy a vector of them, and to add up a vector of sums and transform it back.
-MAX_GRADIENT_AMPLIFICATION = {Type.FLOAT32: 64, Type.BFLOAT16: 8}
+MAX_GRADIENT_AMPLIFICATION = {Type.FLOAT32: 64, Type.BFLOAT16: 5}
 COPY_CYCLES, UNPACK_CYCLES = 2.0, 16.0
 
 

@@ -1,6 +1,7 @@
 """From a run of nodes to the operations that compute it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -110,15 +111,21 @@ def _sum_gradient(region: Region, pool: Pool) -> None:
 def _with_argmax(region: Region, pool: Pool) -> None:
     """A max-pool that is being differentiated, or its gradient."""
     x, window, stored = pool.x, pool.window, Type.of(pool.x.dtype)
-    is_all = pool.is_bare and pool.out.dtype == x.dtype
+    added = pool.residual if pool.transposed else None  # a gradient's kernel adds it itself
+    alone = replace(pool, residual=None) if added else pool
+    is_all = alone.is_bare and pool.out.dtype == x.dtype
+    added = added if is_all else None
     out = pool.out if is_all else Tensor(pool.out.shape, x.dtype)
     if pool.transposed:
         rows, columns = (ceil_div(span, window.stride) for span in window.size)
-        kernel = Kernel("max_gradient", stored, (rows, columns))
+        types = stored, Type.of(added.dtype) if added else Type.NONE
+        kernel = Kernel("max_gradient", stored, (rows, columns), types=types)
     else:
         kind = "argmax_after_relu" if x in region.nonnegative else "argmax"
         kernel = Kernel(kind, stored, window.size)
-    _per_pixel(region, kernel, x, Result(out), window=window, operands=(pool.argmax,))
+    _per_pixel(
+        region, kernel, x, Result(out, residual=added), window=window, operands=(pool.argmax,)
+    )
     if not is_all:
         rest: Any = {name: getattr(pool, name) for name in ("gain", "bias", "residual", "relu")}
         _pool(region, Layer(x=out, out=pool.out, **rest))

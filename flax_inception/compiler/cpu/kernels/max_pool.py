@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import product
 
-from ..builder import I8, Value, loop, maximum, minimum, where
+from ..builder import F32, I8, Value, Vector, constant, loop, maximum, minimum, where
 from ..program import Kernel, Operand
 from ..vectors import STORAGE, first_lanes, narrow, prefetch, unsigned_maximum
 from .task import Task
@@ -64,8 +64,9 @@ def max_pool(task: Task, kernel: Kernel) -> None:
 def max_gradient(task: Task, kernel: Kernel) -> None:
     """Each pixel sums the gradients of the windows that it won. `kernel.window` is how many of
     them can overlap."""
-    step, target, stored = task.step, task.target, kernel.input
-    gradient, (argmax,) = task.input(), task.operands(1)
+    step, target, (stored, added) = task.step, task.target, kernel.types
+    gradient, (argmax,), output = task.input(), task.operands(1), task.output()
+    residuals = task.address(output.residual)
 
     def windows(place: Value, count: int, span: Value, limit: Value) -> list[tuple[Value, ...]]:
         """Along one axis: each window's step, its tap at this place, and whether there is one."""
@@ -76,7 +77,7 @@ def max_gradient(task: Task, kernel: Kernel) -> None:
             for at, t in pairs
         ]
 
-    for image, row, column, _, out in _pixels(task):
+    for image, row, column, pixel, out in _pixels(task):
         rows = windows(row + step.top, kernel.window[0], step.window_height, step.height)
         columns = windows(column + step.left, kernel.window[1], step.window_width, step.width)
         taps = [
@@ -92,12 +93,15 @@ def max_gradient(task: Task, kernel: Kernel) -> None:
                 prefetch(taps[0][0] + channel * kernel.input.size + AHEAD)
                 prefetch(taps[0][1] + channel + AHEAD)
                 prefetch(out + channel * stored.size + AHEAD)
-                total = None
+                total = constant(0, Vector(F32, target.lanes))
+                if added:
+                    residual = residuals + pixel * output.residual_stride + channel * added.size
+                    prefetch(residual + AHEAD)
+                    total = used.read(residual, added)
                 for source, winners, number in taps:
                     won = used.load(winners + channel, I8).equals(number)
                     g = used.read(source + channel * kernel.input.size, kernel.input)
-                    total = where(won, g, 0) if total is None else where(won, total + g, total)
-                assert total is not None
+                    total = where(won, total + g, total)
                 used.store(out + channel * stored.size, narrow(target, total, stored))
 
 
