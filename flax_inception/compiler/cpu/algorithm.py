@@ -77,7 +77,10 @@ def space_to_depth(conv: Conv) -> Conv:
 
 
 def _tiles(size: Pair) -> list[Any]:
+    """Two taps would gain less than their kernels take to generate."""
     sides = (range(2, 7) if 1 < taps <= 7 else [1] for taps in size)
+    if 2 in size:
+        return []
     return [tile for tile in product(*sides) if max(tile) > 1 and (tile[0] == tile[1] or 1 in tile)]
 
 

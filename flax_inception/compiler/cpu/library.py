@@ -1,12 +1,13 @@
 """Machine code: generated once for each processor, kept on disk, and loaded when first needed."""
 
 import ctypes
+import gc
 import hashlib
 import itertools
 import threading
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -83,19 +84,17 @@ _library = cache(Library)
 
 
 def define_kernel(module: ir.Module, target: Target, kernel: Kernel) -> None:
-    if kernel.kind in ("direct", "winograd"):
-        factors = kernel.input if kernel.kind == "direct" else winograd.factors(kernel)
-        define_multiply(module, target, factors, over_tiles=False)
-    if kernel.kind == "kernel_gradient":
-        define_multiply(module, target, kernel.types[1], over_tiles=True)
-    with function(module, "kernel", 4) as arguments:
-        KERNELS[kernel.kind](Task(target, *arguments), kernel)
+    if kernel.kind.startswith("multiply"):
+        return define_multiply(module, target, kernel)
+    with function(module, "kernel", 5) as arguments:
+        return KERNELS[kernel.kind](Task(target, *arguments), kernel)
 
 
 def generate(target: Target, define: Callable[[ir.Module, Target], None]) -> bytes:
     """An object file."""
-    define(module := ir.Module(), target)
-    machine, parsed = _machine(target), llvm.parse_assembly(str(module))
+    with _without_collection():
+        define(module := ir.Module(), target)
+        machine, parsed = _machine(target), llvm.parse_assembly(str(module))
     parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
     parsed.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -103,6 +102,16 @@ def generate(target: Target, define: Callable[[ir.Module, Target], None]) -> byt
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(parsed, passes)
     return machine.emit_object(parsed)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """IR is many small objects, which would have Python search all of JAX's again and again."""
+    with ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+        gc.disable()
+        yield
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

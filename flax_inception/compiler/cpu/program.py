@@ -70,6 +70,7 @@ class Step(NamedTuple):
     """
 
     kernel: Any = 0  # its slot in the library
+    microkernel: Any = 0  # that one's, if it multiplies
     tasks: Any = 0
     after: Any = 0  # in shared steps, how many earlier tasks must have finished
     block: Any = 0

@@ -130,6 +130,7 @@ class Table:
         _, height, width, _ = (op.over or op.results[0].tensor).shape
         return Step(
             kernel=self.slot(op.kernel),
+            microkernel=self.slot(microkernel) if (microkernel := _microkernel(op.kernel)) else 0,
             tasks=ceil_div(tiles, block) * ceil_div(op.vectors, span),
             block=block,
             chunk=chunk,
@@ -171,7 +172,7 @@ class Table:
             steps = [self._transpose(op, taps.ravel().tolist(), rows, columns)]
             rows, columns = columns * taps.size // math.prod(op.kernel.window), rows
         points = winograd.point_count(op.kernel)
-        factors = winograd.factors(op.kernel) if op.kernel.kind == "winograd" else op.kernel.input
+        factors = winograd.factors(op.kernel)
         packed = points * ceil_div(rows * factors.size, 4) * round_up(op.vectors, op.panel) * size
         source, self._weights[op] = self._weights[op], self._allocate(packed)
         kernel = Kernel("pack", factors, op.kernel.window, op.kernel.tile)
@@ -232,6 +233,13 @@ class Table:
         start, self._free = self._free, self._free + round_up(size, 64)
         self.shared_bytes = max(self.shared_bytes, self._free)
         return place(SHARED, start)
+
+
+def _microkernel(kernel: Kernel) -> Kernel | None:
+    if kernel.kind == "kernel_gradient":
+        return Kernel("multiply_over_tiles", kernel.types[1])
+    multiplies = kernel.kind in ("direct", "winograd")
+    return Kernel("multiply", winograd.factors(kernel)) if multiplies else None
 
 
 def _tasks(steps: Sequence[Step]) -> int:

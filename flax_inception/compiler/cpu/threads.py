@@ -51,7 +51,9 @@ def define_work(module: ir.Module, target: Target) -> None:
     kernels.initializer = ir.Constant(kernels.value_type, None)
 
     def run(step: Value, task: Value, buffers: Value, workspace: Value) -> None:
-        (address_of("kernels") + 8 * step.load()).load().call(step, task, buffers, workspace)
+        slots = read_record(Step, step)[:2]
+        kernel, microkernel = ((address_of("kernels") + 8 * slot).load() for slot in slots)
+        kernel.call(step, task, buffers, workspace, microkernel)
 
     with function(module, "work", 1) as (job,):
         worker = (job + JOB.next_worker).atomic("add", 1)

@@ -25,5 +25,7 @@ def direct(whole: Task, kernel: Kernel) -> None:
             )
             for first in loop(task.count, 0, ROWS):
                 ahead.advance()
-                multiply(table.inputs(first), table.taps, depth, panel, first, task.count, sums)
+                multiply(
+                    task, table.inputs(first), table.taps, depth, panel, first, task.count, sums
+                )
                 finish(task, sums, start, count, table.outputs(first), kernel.input == Type.UINT8)

@@ -115,7 +115,7 @@ def kernel_gradient(task: Task, kernel: Kernel) -> None:
                     ahead.advance()
                     with when(chunk.first.equals(task.first)):
                         fill(own_sums, constant(0), constant(ROWS * layout.row))
-                    multiply(rows, 1, depth, panel, first, layout.rows, own_sums)
+                    multiply(task, rows, 1, depth, panel, first, layout.rows, own_sums)
 
 
 def unpack(task: Task, kernel: Kernel) -> None:

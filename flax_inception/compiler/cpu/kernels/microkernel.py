@@ -7,20 +7,19 @@ from llvmlite import ir
 from ..builder import (
     F32,
     I32,
-    VOID,
     Value,
     Variable,
     Vector,
-    call,
     constant,
     function,
     loop,
     minimum,
     switch,
 )
-from ..program import TABLE_ROW, Type, round_up
+from ..program import TABLE_ROW, Kernel, Type, round_up
 from ..target import ROWS, Target
 from ..vectors import LINE, dot, prefetch
+from .task import Task
 
 FEWER_ROWS = 2  # the last call for a block takes a multiple of this
 
@@ -34,6 +33,7 @@ class Panel(NamedTuple):
 
 
 def multiply(
+    task: Task,
     table: Value,
     taps: Value | int,
     depth: Value,
@@ -51,17 +51,18 @@ def multiply(
     pace = minimum(panel.stride * ROWS // round_up(pixels, ROWS), 2 * LINE)
     ahead = panel.address + steps * (panel.stride + first // ROWS * pace)
     rows = minimum(round_up(pixels - first, FEWER_ROWS), ROWS)
-    call("multiply", VOID, table, taps, depth, *panel, rows, ahead, pace, out)
+    task.microkernel.call(table, taps, depth, *panel, rows, ahead, pace, out)
 
 
-def define_multiply(module: ir.Module, target: Target, factors: Type, over_tiles: bool) -> None:
+def define_multiply(module: ir.Module, target: Target, kernel: Kernel) -> None:
     """Every type takes four bytes of each pixel at a time: one float32, or two or four others.
 
-    In a sum `over_tiles`, a row's next four bytes are a vector away, and it adds to `out`.
+    In a sum over tiles, a row's next four bytes are a vector away, and it adds to `out`.
     """
+    factors, over_tiles = kernel.input, kernel.kind == "multiply_over_tiles"
     size, words = target.vector_bytes, Vector(I32, target.lanes)
     zero = constant(0, words if factors in (Type.UINT8, Type.INT16) else Vector(F32, target.lanes))
-    with function(module, "multiply", 10) as arguments:
+    with function(module, "kernel", 10) as arguments:
         table, taps, depth, address, vectors, stride, row_count, ahead, pace, out = arguments
         spacing = target.lanes if over_tiles else 1
         for line in range(0, ROWS * target.panel * size, LINE) if over_tiles else ():

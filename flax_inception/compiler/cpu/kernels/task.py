@@ -22,9 +22,16 @@ class Task:
     """Tiles `first` to `first + count`, and vectors of output channels `start` to `stop`."""
 
     def __init__(
-        self, target: Target, step: Value, number: Value, buffers: Value, workspace: Value
+        self,
+        target: Target,
+        step: Value,
+        number: Value,
+        buffers: Value,
+        workspace: Value,
+        microkernel: Value,
     ) -> None:
         self.target, self._buffers, self._free = target, buffers, workspace
+        self.microkernel = microkernel  # its address
         self.step = read_record(Step, step)
         spans = ceil_div(self.step.vectors, self.step.span)
         self.first = number // spans * self.step.block

@@ -37,7 +37,8 @@ INPUT_NORM, KERNEL_NORM = 32_700, 65_000  # their product, with rounding, is bel
 
 
 def factors(kernel: Kernel) -> Type:
-    return Type.FLOAT32 if kernel.input == Type.FLOAT32 else Type.INT16
+    is_narrow = kernel.kind == "winograd" and kernel.input != Type.FLOAT32
+    return Type.INT16 if is_narrow else kernel.input
 
 
 def is_exact(kernel: Kernel) -> bool:
@@ -119,7 +120,7 @@ def _chunk(task: Task, kernel: Kernel) -> None:
                 rows.store(tiles * layout.tile + (inputs + point * layout.inputs_at_a_point))
                 out = sums + point * layout.sums_at_a_point + first * row
                 ahead.advance()
-                multiply(rows, 1, depth, panel, first, task.count, out)
+                multiply(task, rows, 1, depth, panel, first, task.count, out)
 
         for writer in writers(task, start, count, [kernel.types]):
             for tile in loop(task.count):
