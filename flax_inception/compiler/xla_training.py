@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from ..layers.window import Window
-from .graph import FLOAT32, UINT8, ByChannel, Conv, KernelGradient, Pool
+from .graph import BFLOAT16, FLOAT32, UINT8, ByChannel, Conv, KernelGradient, Pool
 
 PIXELS = (0, 1, 2)
 
 
 def by_channel(node: ByChannel, *inputs: Array) -> list[Array]:
+    if len(node.images) == 2:  # or XLA stores a bfloat16 gradient as float32, between two passes
+        inputs = inputs[0], lax.optimization_barrier(inputs[1]), *inputs[2:]
     pairs = zip(inputs, node.inputs, strict=True)
     results = _by_channel(node, *(x.astype(FLOAT32).reshape(tensor.shape) for x, tensor in pairs))
     return [y.astype(tensor.dtype) for y, tensor in zip(results, node.outputs, strict=True)]
@@ -22,6 +24,8 @@ def by_channel(node: ByChannel, *inputs: Array) -> list[Array]:
 
 def _by_channel(node: ByChannel, x: Array, *others: Array) -> list[Array]:
     if node.kind == "moments":
+        if node.images[0].dtype == BFLOAT16:
+            return _moments_in_one_pass(x)
         return [x.mean(PIXELS, keepdims=True), x.var(PIXELS, keepdims=True)]
     if node.kind == "channel_sums":
         return [x.sum(PIXELS, keepdims=True)]
@@ -38,6 +42,14 @@ def _by_channel(node: ByChannel, x: Array, *others: Array) -> list[Array]:
         return [each.sum(PIXELS, keepdims=True) for each in (g, g * standard, standard)]
     shift, slope, drift = (each / math.prod(x.shape[:3]) for each in sums)
     return [(g - shift - (standard - drift) * slope) * (scale * inverse)]
+
+
+def _moments_in_one_pass(x: Array) -> list[Array]:
+    """Squares around the first image's mean, which is within sqrt(N) deviations of the batch's. At
+    worst the rounding grows N times, which float32 would notice and bfloat16 does not."""
+    centre = lax.stop_gradient(x[:1].mean(PIXELS, keepdims=True))
+    shift, square = (y.mean(PIXELS, keepdims=True) for y in (x - centre, jnp.square(x - centre)))
+    return [centre + shift, jnp.maximum(square - jnp.square(shift), 0)]
 
 
 def input_gradient(conv: Conv, g: Array) -> Array:
@@ -79,7 +91,8 @@ def max_pool_with_argmax(pool: Pool, x: Array) -> tuple[Array, Array]:
     greatest, *others = _taps(padded, pool.window.size, pool.window.stride, pool.out.shape)
     argmax = jnp.zeros_like(greatest, UINT8)
     for tap, value in enumerate(others, 1):
-        wins = (value > greatest) | jnp.isnan(value)
+        # The first NaN wins. XLA would store `isnan(value)` for all taps, in a kernel of its own.
+        wins = ~(value <= greatest) & ~jnp.isnan(greatest)
         greatest, argmax = jnp.where(wins, value, greatest), jnp.where(wins, np.uint8(tap), argmax)
     return greatest, argmax
 
