@@ -241,7 +241,8 @@ def serve(reply, folder, images, library, *settings):
     batch = {name: array[:images] for name, array in np.load(folder / "batch.npz").items()}
     work = LIBRARIES[library](folder, batch, *settings)
     reply({"output": np.asarray(work()[1], float).tolist(), "memory": peak_memory(library)})
-    if sys.platform == "linux":  # from here on, the peak is the work's and not the compiler's
+    # From here on, the peak is the work's and not the compiler's.
+    if sys.platform == "linux" and MACHINE["platform"] == "cpu":
         Path("/proc/self/clear_refs").write_text("5")
     for seconds in map(float, sys.stdin):
         done, start = 0, time.perf_counter()
