@@ -198,7 +198,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         session = Session(options, Path(scratch))
         asyncio.run(session.run())
-    session.print_table()
+    if session.rates:
+        session.print_table()
     if session.failures:
         sys.exit(f"{session.failures} did not succeed. See {options.out / 'log.txt'}.")
 
