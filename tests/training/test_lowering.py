@@ -73,9 +73,9 @@ def test_what_a_device_exchanges_does_not_grow_with_the_pod():
     many = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "num_partitions = 256" in many and "all_gather" not in many
     assert all_reduces(many) == all_reduces(few)
-    # The gradient; for 24 channels, 3 values forwards and 2 back; the metrics and the flags.
+    # The gradient; for 24 channels, 3 values forwards and 3 back; the metrics and the flags.
     weights = sum(x.size for x in jax.tree.leaves(started(Toy(), 1)[1].params))
-    assert sum(all_reduces(few)) == weights + 24 * 5 + 2 + 2
+    assert sum(all_reduces(few)) == weights + 24 * 6 + 2 + 2
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

@@ -14,6 +14,7 @@ import flax_inception as fi
 from flax_inception import plain
 from flax_inception.errors import UserError
 from flax_inception.layers import batch_axis
+from flax_inception.layers.normalisation import training_batch_norm
 from flax_inception.training.batch_stats import recompute_batch_stats
 from flax_inception.training.data_parallel import fetch, norm_groups
 from flax_inception.training.optimisers import optimiser, schedule
@@ -65,15 +66,15 @@ def test_batch_norms_moments_and_their_gradient_survive_a_large_mean(mean, group
 
     def variance(x):
         with fi.across_devices("devices", groups):
-            moments = batch_axis.moments(x, batch_axis.current())
-        return moments.variance.sum(), moments
+            ones = np.ones(3, np.float32)
+            _, *moments = training_batch_norm(x, ones, ones, 0.0, batch_axis.current())
+        return moments[1].sum(), moments
 
-    gradient, moments = jax.pmap(jax.grad(variance, has_aux=True), "devices")(x)
+    gradient, (means, variances) = jax.pmap(jax.grad(variance, has_aux=True), "devices")(x)
     for group in groups or [[0, 1, 2, 3]]:
         rows = np.float64(x[group]).reshape(-1, 3)
-        got = jax.tree.map(lambda x, first=group[0]: np.asarray(x)[first], moments)
-        np.testing.assert_allclose(got.mean, rows.mean(0), rtol=2e-7, atol=1e-6)
-        np.testing.assert_allclose(got.unbiased_variance, rows.var(0, ddof=1), rtol=2e-3)
+        np.testing.assert_allclose(np.asarray(means)[group[0]], rows.mean(0), rtol=2e-7, atol=1e-6)
+        np.testing.assert_allclose(np.asarray(variances)[group[0]], rows.var(0), rtol=2e-3)
         expected = 2 * (rows - rows.mean(0)) / 6  # of the sum over the group's devices
         np.testing.assert_allclose(np.asarray(gradient)[group].reshape(-1, 3), expected, atol=1e-3)
 
@@ -84,9 +85,8 @@ def test_jit_a_mesh_pmap_and_shard_map_take_the_same_step(float64):
     batch = np.float64(GREY.normalise(images)), labels
     mesh = jax.sharding.Mesh(np.array(jax.devices()), "batch")
     expected = jax.jit(fi.train_step)(state, batch)
-    with plain():
-        sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("batch")))
-        assert_same(jax.jit(fi.train_step)(state, sharded), expected, atol=1e-11)
+    sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("batch")))
+    assert_same(jax.jit(fi.train_step)(state, sharded), expected, atol=1e-11)
     step = partial(fi.train_step, axis_name="batch")
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(jax.P(), jax.P("batch")), out_specs=jax.P())
     assert_same(jax.jit(mapped)(state, batch), expected, atol=1e-11)
@@ -120,7 +120,7 @@ def test_a_users_module_may_regroup_its_batch_and_name_an_axis_of_its_own():
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_step_on_each_platform_matches_the_plain_forms_on_a_cpu(platform):
+def test_a_step_on_each_platform_matches_the_plain_network_on_a_cpu(platform):
     if jax.default_backend() != platform:
         pytest.skip(f"trains on a {jax.default_backend()}")
     (parallel, start), ((images, labels),) = started(Toy(aux_heads=True), 1), random_batches(1)
