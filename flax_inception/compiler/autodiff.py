@@ -4,8 +4,8 @@ JAX differentiates the opaque equations, and all that was worked out from the we
 of layers between those has one call for its forward pass and one for its backward pass.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,17 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.ad import JVPTracer
+from jax.sharding import NamedSharding, PartitionSpec
 
 from . import passes, xla
 from .backward import backward, has_backward
 from .constants import conform, varying
-from .deferred import defer
-from .graph import AllReduce, Graph, Layer, Node, Opaque, Tensor, is_known, weights_of
+from .deferred import defer, function_of
+from .graph import Graph, Layer, Node, Opaque, Tensor, is_known, weights_of
 from .lowering import collect, run
 from .reader import read
+
+Axes = frozenset[Any]  # of a `shard_map`, along which a region differs from device to device
 
 
 @np.errstate(all="ignore")
@@ -35,11 +38,13 @@ def differentiable(jaxpr: ClosedJaxpr, *arguments: Any) -> list[Any]:
     arrays, learning = dict(graph.given), _learning(graph)
 
     def kind(node: Node) -> bool | None:
-        """Whether it needs a backward pass. A frozen backbone runs as it does in inference."""
-        learns = node.outputs[0] in learning
-        if isinstance(node, AllReduce) or not isinstance(node, Opaque):
-            return learns if not learns or has_backward(node, _is_moving) else None
-        return None
+        """Whether it needs a backward pass, or None to leave it to JAX. A frozen backbone needs
+        none, and runs as it does in inference."""
+        if type(node) is Opaque:  # an `AllReduce` stays within its batch norm's region
+            return None
+        if node.outputs[0] not in learning:
+            return False
+        return True if has_backward(node, _is_moving) else None
 
     for learns, region in graph.regions(kind):
         if learns is None:
@@ -63,60 +68,80 @@ def _learning(graph: Graph) -> set[Tensor]:
     return found
 
 
+@dataclass(frozen=True, eq=False)
+class GraphFunction:
+    """A graph, as a function of the arrays of its `inputs`. It outlives the trace that makes it, so
+    it holds no tracer: its traced weights are tensors among those inputs."""
+
+    graph: Graph
+    inputs: list[Tensor]
+    avals: list[Any]  # of its results
+
+    @np.errstate(all="ignore")
+    def __call__(self, *arrays: Any, platform: str | None = None, devices: int = 1) -> list[Any]:
+        given = dict(zip(self.inputs, arrays, strict=True))
+        nodes = [_with_weights(node, given) for node in self.graph.nodes]
+        graph = Graph(nodes, self.graph.outputs, given)
+        return collect(graph.outputs, run(graph, platform, devices), self.avals)
+
+    def deferred(self, *arrays: Any) -> list[Any]:
+        return defer(self, arrays, self.avals)
+
+
 def _call(region: Graph, arrays: xla.Arrays) -> list[Any]:
-    """The region's outputs, from a function of its inputs and its traced weights."""
+    """The region's outputs, which JAX differentiates by `_jvp`."""
     operands = {tensor: arrays[tensor] for tensor in region.inputs}
     region = replace(region, nodes=[_with_placeholders(node, operands) for node in region.nodes])
     # Under `shard_map`, weights that vary like the batch get their gradients summed by JAX.
     axes = frozenset().union(*(varying(jax.typeof(array)) for array in operands.values()))
-    names, aval = list(operands), partial(_aval, axes=axes)
+    values = list(map(conform, map(jnp.asarray, operands.values()), _avals(operands, axes)))
+    forward = GraphFunction(region, list(operands), _avals(region.outputs, axes))
+    if not any(map(_is_moving, values)):  # an outer gradient may want what has no backward pass
+        return forward.deferred(*values)
+    call = jax.custom_jvp(forward.deferred)
+    call.defjvp(partial(_jvp, forward, axes), symbolic_zeros=True)
+    return call(*values)
 
-    def function(graph: Graph, given: Sequence[Tensor], avals: Sequence[Any] = ()) -> Any:
-        avals = avals or list(map(aval, graph.outputs))
-        return partial(_run, graph, given, avals), avals
 
-    def call(graph: Graph, values: Mapping[Tensor, Any], avals: Sequence[Any] = ()) -> list[Any]:
-        run_graph, avals = function(graph, list(values), avals)
-        return defer(run_graph, list(values.values()), avals)
+def _jvp(
+    forward: GraphFunction, axes: Axes, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """One call gives the outputs, and the residuals that the backward pass reads. Another gives the
+    outputs' tangents, and reverse mode transposes it into the backward pass."""
+    region, inputs = forward.graph, forward.inputs
+    places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+    moving = [inputs[i] for i in places]
+    saving, back, seeds = backward(region, moving)
 
-    @jax.custom_jvp
-    def forward(*values: Any) -> list[Any]:
-        return call(region, dict(zip(names, values, strict=True)))
+    saved = GraphFunction(saving, inputs, _avals(saving.outputs, axes)).deferred(*primals)
+    values = dict(zip([*inputs, *saving.outputs], [*primals, *saved], strict=True))
+    residuals = [*inputs, *(tensor for tensor in back.inputs if tensor in saving.outputs)]
+    moved = GraphFunction(replace(region, outputs=list(seeds)), inputs, _avals(seeds, axes))
+    gradients = GraphFunction(back, [*seeds.values(), *residuals], _avals(moving, axes))
+    found = defer(
+        partial(_forward_mode, moved, places, len(residuals)),
+        [*(values[tensor] for tensor in residuals), *(tangents[i] for i in places)],
+        moved.avals,
+        transposed=partial(_reverse_mode, gradients, len(residuals)),
+    )
+    outputs, by_output = [values[t] for t in region.outputs], dict(zip(seeds, found, strict=True))
+    zeros = (zero_from_primal(each, symbolic_zeros=True) for each in outputs)
+    return outputs, list(map(by_output.get, region.outputs, zeros))
 
-    def linearised(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        pairs = zip(names, tangents, strict=True)
-        moving = {name: each for name, each in pairs if not isinstance(each, SymbolicZero)}
-        saving, back, seeds = backward(region, list(moving))
-        values = dict(zip(names, primals, strict=True))
-        values |= zip(saving.outputs, call(saving, values), strict=True)
-        kept = [*names, *(tensor for tensor in back.inputs if tensor in saving.outputs)]
 
-        def push(*arrays: Any, **_: Any) -> list[Any]:
-            """Forward mode, which is XLA's."""
-            given = dict(zip(names, arrays, strict=False))
-            outputs, _ = function(replace(region, outputs=list(seeds)), names)
+def _forward_mode(
+    function: GraphFunction, places: list[int], residuals: int, *arrays: Any, **_: Any
+) -> list[Any]:
+    """XLA's, on any platform. `arrays` are so many residuals, and the tangents at `places`."""
+    primals, tangents = arrays[: len(function.inputs)], list(arrays[residuals:])
+    of_moving = function_of(places, function, primals)
+    return jax.jvp(of_moving, [primals[i] for i in places], tangents)[1]
 
-            def of_moving(*moved: Any) -> list[Any]:
-                return outputs(*(given | dict(zip(moving, moved, strict=True))).values())
 
-            return jax.jvp(of_moving, [given[name] for name in moving], list(arrays[len(kept) :]))[
-                1
-            ]
-
-        def pull(cotangents: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-            given = dict(zip([*seeds.values(), *kept], [*cotangents, *arrays], strict=False))
-            return [None] * len(kept) + call(back, given, gradient_avals)
-
-        gradient_avals = [aval(name) for name in moving]
-        arrays = [*(values[tensor] for tensor in kept), *moving.values()]
-        moving = dict.fromkeys(moving)  # the calls outlive this trace, so they may hold no tracer
-        found = dict(zip(seeds, defer(push, arrays, list(map(aval, seeds)), pull), strict=True))
-        outputs = [values[tensor] for tensor in region.outputs]
-        zeros = (zero_from_primal(each, symbolic_zeros=True) for each in outputs)
-        return outputs, list(map(found.get, region.outputs, zeros))
-
-    forward.defjvp(linearised, symbolic_zeros=True)
-    return forward(*(conform(jnp.asarray(array), aval(name)) for name, array in operands.items()))
+def _reverse_mode(
+    gradients: GraphFunction, residuals: int, cotangents: Sequence[Any], arrays: Sequence[Any]
+) -> list[Any]:
+    return [None] * residuals + gradients.deferred(*cotangents, *arrays[:residuals])
 
 
 def _with_placeholders(node: Node, operands: xla.Arrays) -> Node:
@@ -131,27 +156,13 @@ def _with_placeholders(node: Node, operands: xla.Arrays) -> Node:
     return replace(node, **tensors)
 
 
-@np.errstate(all="ignore")
-def _run(
-    graph: Graph,
-    names: Sequence[Tensor],
-    avals: Sequence[Any],
-    *values: Any,
-    platform: str | None = None,
-    devices: int = 1,
-) -> list[Any]:
-    given = dict(zip(names, values, strict=True))
-
-    def with_weights(node: Any) -> Node:
-        traced = {
-            k: given[each] for k, each in weights_of(node).items() if isinstance(each, Tensor)
-        }
-        return replace(node, **traced) if traced else node
-
-    graph = Graph(list(map(with_weights, graph.nodes)), graph.outputs, given)
-    return collect(graph.outputs, run(graph, platform, devices), avals)
+def _with_weights(node: Any, arrays: xla.Arrays) -> Node:
+    """The reverse of `_with_placeholders`."""
+    traced = {name: arrays[t] for name, t in weights_of(node).items() if isinstance(t, Tensor)}
+    return replace(node, **traced) if traced else node
 
 
-def _aval(tensor: Tensor, axes: frozenset[Any]) -> Any:
-    aval = jax.core.ShapedArray(tensor.shape, tensor.dtype)
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
+def _avals(tensors: Iterable[Tensor], axes: Axes) -> list[Any]:
+    whole = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+    avals = (jax.core.ShapedArray(t.shape, t.dtype, sharding=whole) for t in tensors)
+    return [a.update(manual_axis_type=a.manual_axis_type.update(varying=axes)) for a in avals]

@@ -36,20 +36,20 @@ def defer(
 def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """`jax.jvp`, where some tangents are symbolic zeros."""
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    of_moving = _function_of(moving, function, primals)
+    of_moving = function_of(moving, function, primals)
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def transpose(function: Function, cotangents: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
     """`jax.linear_transpose`, for the arguments that are undefined."""
     linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
-    of_linear = _function_of(linear, function, arguments)
+    of_linear = function_of(linear, function, arguments)
     back = jax.linear_transpose(of_linear, *(arguments[i].aval for i in linear))
     found = dict(zip(linear, back(list(map(ad.instantiate_zeros, cotangents))), strict=True))
     return [found.get(i) for i in range(len(arguments))]
 
 
-def _function_of(places: list[int], function: Function, arguments: Any) -> Function:
+def function_of(places: list[int], function: Function, arguments: Any) -> Function:
     """Of the arguments at these places alone."""
 
     def partly(*values: Any) -> list[Any]:

@@ -109,6 +109,9 @@ def _compose(first: Layer | ByChannel, then: Layer) -> Layer | ByChannel | None:
         return replace(first, out=then.out, relu=last.relu, relu_number=last.relu_number)
     if first.relu or first.residual:
         return None
+    gains = [layer.gain for layer in (first, then) if layer.gain is not None]
+    if len(gains) == 2 and any(isinstance(gain, Tensor) for gain in gains):
+        return None  # in a backward pass, a traced gain has no array yet
     bias = None if first.bias is None else _times(first.bias, then.gain)
     return replace(
         first,
