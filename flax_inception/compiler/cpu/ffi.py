@@ -3,8 +3,6 @@
 The offsets are those of `xla/ffi/api/c_api.h`, which jaxlib ships and a test reads.
 """
 
-import mmap
-
 from llvmlite import ir
 
 from .builder import (
@@ -191,10 +189,10 @@ def _take_block(target: Target, needed: Value) -> Value:
 
 def _ask_for_huge_pages(target: Target, address: Value, size: Value) -> None:
     """XLA maps a program's large buffers anew for each run, and a fault a page would be a quarter
-    of a train step."""
+    of a train step. The advice covers whole huge pages, and changes no byte."""
     if "linux" in target.triple:
-        start = address & -mmap.PAGESIZE
-        call("madvise", I32, start.pointer, address + size - start, constant(MADV_HUGEPAGE, I32))
+        start, end = address & -HUGE_PAGE, round_up(address + size, HUGE_PAGE)
+        call("madvise", I32, start.pointer, end - start, constant(MADV_HUGEPAGE, I32))
 
 
 def _return_block(block: Value) -> None:
