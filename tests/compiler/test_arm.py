@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
+from flax_inception.compiler.cpu import convolutions
 from flax_inception.compiler.cpu.builder import I32, I64, VOID, address_of, call, constant, function
 from flax_inception.compiler.cpu.ffi import define_handler
 from flax_inception.compiler.cpu.library import define_kernel, generate
@@ -15,7 +16,7 @@ from flax_inception.compiler.cpu.program import Kernel, Type
 from flax_inception.compiler.cpu.target import Target
 from flax_inception.compiler.cpu.threads import JOB, define_work
 from flax_inception.compiler.graph import BFLOAT16, FLOAT32, UINT8
-from tests.compiler import cases
+from tests.compiler import cases, gradient_cases
 from tests.compiler.guarded import as_outputs, contents, job_for
 
 TOOLS = ("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objcopy", "qemu-aarch64")
@@ -30,7 +31,26 @@ def some_cases(monkeypatch, target):
         tiled = Kernel("winograd", direct.input, (3, 3), (4, 4))
         made += [(cases.winograd_case(rng, dtype, (3, 3)), tiled) for _ in range(3)]
         made += [(cases.pool_case(rng, each), None) for each in (dtype, BFLOAT16) for _ in range(4)]
-        yield from ((case, cases.region_of(case, target, monkeypatch, k)) for case, k in made)
+        for case, kernel in made:
+            region = cases.region_of(case, target, monkeypatch, kernel)
+            yield case, region, partial(cases.check, case)
+    if "i8mm" not in target.features:  # it changes no kernel of the backward pass
+        monkeypatch.setattr(convolutions, "packs_late", lambda conv: True)
+        for case in backward_cases(rng):
+            yield case, case.region(target, monkeypatch), case.check
+
+
+def backward_cases(rng):
+    by_input, by_kernel = gradient_cases.convolution_cases(rng, FLOAT32, (3, 3), 1)
+    direct = Kernel("kernel_gradient", Type.FLOAT32, types=(Type.FLOAT32, Type.FLOAT32))
+    yield by_input._replace(kernel=Kernel("direct", Type.FLOAT32))
+    yield by_input._replace(kernel=Kernel("winograd", Type.FLOAT32, (3, 3), (4, 4)), tolerance=3e-5)
+    yield by_kernel._replace(kernel=direct)
+    yield by_kernel._replace(kernel=direct._replace(window=(3, 3), tile=(4, 4)), tolerance=3e-5)
+    yield gradient_cases.batch_norm_case(rng, BFLOAT16)
+    yield gradient_cases.bias_and_relu_case(rng, FLOAT32)
+    yield gradient_cases.pool_case(rng, FLOAT32, "max", (3, 3), 2)
+    yield gradient_cases.pool_case(rng, BFLOAT16, "max", (3, 3), 2, nonnegative=True)
 
 
 def define_main(module, target, jobs, kernels):
@@ -56,7 +76,7 @@ def define_main(module, target, jobs, kernels):
 def test_arm(features, monkeypatch, tmp_path):
     target, kernels = Target("aarch64-unknown-linux-gnu", "", frozenset(features)), {}
     made, jobs, data = list(some_cases(monkeypatch, target)), [], b""
-    for case, region in made:
+    for case, region, _ in made:
         header, buffers = contents(
             region, list(case.arrays.values()), lambda k: kernels.setdefault(k, len(kernels)), 2
         )
@@ -74,7 +94,7 @@ def test_arm(features, monkeypatch, tmp_path):
     for slot, code in enumerate(objects):
         (tmp_path / f"{slot}.o").write_bytes(code)
         subprocess.run(
-            [rename, f"--redefine-sym=kernel=kernel{slot}", "-L", "multiply", f"{slot}.o"],
+            [rename, f"--redefine-sym=kernel=kernel{slot}", f"{slot}.o"],
             check=True,
         )
     (tmp_path / "main.o").write_bytes(
@@ -88,5 +108,5 @@ def test_arm(features, monkeypatch, tmp_path):
         ).stdout
     lengths = [size for sizes, results in jobs for size in sizes[-results:]]
     parts = iter(np.split(np.frombuffer(output, np.uint8), np.cumsum(lengths)[:-1]))
-    for case, region in made:
-        cases.check(case, as_outputs(region, [next(parts) for _ in region.outputs]))
+    for _, region, check in made:
+        check(as_outputs(region, [next(parts) for _ in region.outputs]))

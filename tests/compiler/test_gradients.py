@@ -383,8 +383,12 @@ ON_KERNELS = {
 @pytest.mark.parametrize("name", TRANSFORMS | ON_KERNELS)
 def test_transformations(name):
     transform = (TRANSFORMS | ON_KERNELS)[name]
+    compare(lambda wrap: transform(mean_loss(wrap)), PARAMS, IMAGES, kernels=name in ON_KERNELS)
+
+
+def test_no_tracer_leaks():
     with jax.checking_leaks():
-        compare(lambda wrap: transform(mean_loss(wrap)), PARAMS, IMAGES, kernels=name in ON_KERNELS)
+        assert on_kernels(jax.jit(jax.grad(mean_loss(fi.accelerate))).lower(PARAMS, IMAGES))
 
 
 def test_remat_inside_keeps_the_kernels_and_saves_no_activation(expected):

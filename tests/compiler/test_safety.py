@@ -17,6 +17,9 @@ from flax_inception.compiler.cpu import backend, ffi, library, self_test
 from flax_inception.compiler.cpu.program import Kernel, Type
 from flax_inception.compiler.cpu.target import current
 from tests.models.variables import random_variables
+from tests.training.toys import metrics_of, write_pictures
+
+PROJECT = Path(__file__).parents[2]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to read the header")
@@ -69,9 +72,7 @@ def block():
     images = np.random.default_rng(0).normal(size=(2, 9, 9, 16)).astype(np.float32)
     variables = random_variables(module, images.shape[1:])
     lowering.backend.cache_clear()
-    with fi.plain():
-        expected = jax.jit(module.apply)(variables, images)
-    yield module, variables, images, expected
+    yield module, variables, images, jax.jit(module.apply)(variables, images)
     lowering.backend.cache_clear()
 
 
@@ -119,8 +120,7 @@ import sys, jax, numpy as np, flax_inception as fi
 from flax_inception.inference.compile import Compiled
 net, x = fi.create("lenet"), np.ones((3, 32, 32, 1), "float32")
 variables = jax.jit(net.init)(jax.random.key(0), x)
-with fi.plain():
-    expected = jax.jit(net.apply)(variables, x)
+expected = jax.jit(net.apply)(variables, x)
 fast = jax.jit(fi.accelerate(net.apply))
 fast.trace(variables, x).lower(lowering_platforms=("cuda",))
 for y in fast(variables, x), Compiled(net, variables)(x):
@@ -129,10 +129,30 @@ assert "llvmlite" not in sys.modules
 """
 
 
-def test_without_the_cpu_package_everything_gives_the_right_answer(tmp_path):
-    copy = shutil.copytree(Path(fi.__file__).parent, tmp_path / "flax_inception")
+@pytest.fixture
+def without_cpu(tmp_path):
+    """A copy of the project, from which `compiler/cpu` is deleted."""
+    copy = shutil.copytree(PROJECT / "flax_inception", tmp_path / "copy" / "flax_inception")
     shutil.rmtree(copy / "compiler" / "cpu")
-    subprocess.run([sys.executable, "-c", SCRIPT], check=True, cwd=tmp_path, env=os.environ)
+    shutil.copy(PROJECT / "train.py", copy.parent)
+    return copy.parent
+
+
+def test_without_the_cpu_package_inference_gives_the_right_answer(without_cpu):
+    subprocess.run([sys.executable, "-c", SCRIPT], check=True, cwd=without_cpu, env=os.environ)
+
+
+def test_without_the_cpu_package_training_gives_the_same_losses(without_cpu, tmp_path):
+    write_pictures(tmp_path / "data")
+    options = ["--model=lenet", "--data=data", "--steps=4", "--batch-size=8", "--log-every=1"]
+    for project, out in (PROJECT, "with"), (without_cpu, "without"):
+        command = [sys.executable, "-X", "importtime", project / "train.py", *options, "--out", out]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-2000:]
+        assert ("llvmlite" in done.stderr) == (out == "with")
+    expected = metrics_of(tmp_path / "with")
+    assert len(expected) == 4
+    np.testing.assert_allclose(metrics_of(tmp_path / "without"), expected, rtol=1e-4)
 
 
 def test_code_is_loaded_near_its_constants_in_a_fragmented_address_space():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import flax_inception as fi
 from flax_inception.layers import AUX_LOGITS
@@ -45,6 +46,8 @@ FEATURES = {
     "inception_resnet_v1": (8, 8, 1792),
     "inception_resnet_v2": (8, 8, 1536),
 }
+# Their Hessians take too long even to trace. Another test runs their gradients.
+DEEPEST = ("inception_v4", "inception_resnet_v1", "inception_resnet_v2")
 # Each program runs once on three tiny images, so only its compilation takes time.
 QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ <= (0, 10, 2):  # later versions have dropped the quicker emitters
@@ -121,6 +124,26 @@ def test_both_modes_run_and_every_parameter_gets_a_gradient(name):
         # Batch norm subtracts the bias before it, whose true gradient is therefore zero.
         cancelled = [key.key for key in path[-2:]] == ["conv", "bias"] and name == "inception_v2"
         assert np.isfinite(gradient).all() and (gradient.any() or cancelled), path
+
+
+def test_training_traces_under_every_transformation_on_an_explicit_mesh(name):
+    """A Hessian is `vmap` of `jvp` of `grad`. Compiling one would take minutes, so the values, and
+    automatic meshes, are checked on a small network of the same layers, in `tests/layers`."""
+    net = with_heads(name, num_classes=7)
+    shape = square(net, max(net.smallest_input, 16))
+    images = jax.ShapeDtypeStruct((4, *shape), jnp.float32)
+    variables = jax.eval_shape(net.init, jax.random.key(0), images)
+
+    @jax.checkpoint
+    def loss(gain, variables, images):
+        options = {"rngs": {"dropout": jax.random.key(0)}, "mutable": ["batch_stats", AUX_LOGITS]}
+        outputs = net.apply(variables, gain * images, train=True, **options)
+        return sum(jnp.square(each).sum() for each in jax.tree.leaves(outputs))
+
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("batch",), (AxisType.Explicit,))):
+        images = images.update(sharding=NamedSharding(mesh, PartitionSpec("batch")))
+        derivative = jax.jacfwd if name in DEEPEST else jax.hessian
+        chex.assert_shape(jax.eval_shape(derivative(loss), 1.0, variables, images), ())
 
 
 def test_smallest_input(name, monkeypatch):
