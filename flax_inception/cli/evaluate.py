@@ -17,7 +17,7 @@ UNRECORDED = (
 def evaluate(
     model: bulk.ModelName,
     data: Annotated[
-        str, Argument(metavar="DATA", help="digits, synthetic, tfds:NAME or a folder.")
+        str, Argument(metavar="DATA", help="A folder, a CSV file, digits, synthetic or tfds:NAME.")
     ],
     precision: bulk.Precision = "float32",
     calibration: bulk.Calibration = None,
@@ -45,7 +45,7 @@ def evaluate(
     platforms.setup()
 
     from ..data.datasets import open_dataset
-    from ..reports.text import printable
+    from ..reports import scores
 
     dataset = open_dataset(data)
     classifier = bulk.load_together(model, others, image_size, mean, std, labels, white)
@@ -59,16 +59,9 @@ def evaluate(
             watch=watch,
         )
         if as_json:
-            per_class = [row._asdict() for row in score.per_class]
-            print(json.dumps({**vars(score), "per_class": per_class}))
+            print(json.dumps(scores.as_json(score)))
         else:
-            print("  Top-1   Images  Class")
-            for row in score.per_class:
-                print(f"{row.top1:7.1%} {row.count:8,}  {printable(row.label)}")
-            print(
-                f"\nTop-1 {score.top1:.2%}, top-5 {score.top5:.2%} and loss {score.loss:.4f} "
-                f"on {score.count:,} images."
-            )
+            print(scores.as_text(score, classifier.labels))
         if score.left_out:
             print(
                 f"Left out {score.left_out:,} images that the model was trained on (see --all).",

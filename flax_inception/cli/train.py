@@ -29,19 +29,23 @@ Switch = bool | None
 def train(
     model: Annotated[Text, _option("The architecture; by default the recipe's.", "NAME")] = None,
     data: Annotated[
-        str, _option("digits (the default), synthetic, a folder, or tfds:NAME.", "DATA")
+        str, _option("digits (the default), a folder, a CSV file, synthetic or tfds:NAME.", "DATA")
     ] = "digits",
     out: Annotated[Text, _option("The run folder; by default runs/MODEL-DATA.", "RUN")] = None,
     recipe: Annotated[
         Text,
         _option(
-            "modern, small_images, digits, fashion_mnist, fine_tune, large_batch, googlenet or "
-            "inception_v3; by default one that suits the data. The options below override it.",
+            "modern, small_images, digits, fashion_mnist, linear_probe, fine_tune, large_batch, "
+            "googlenet or inception_v3; by default one that suits the data. "
+            "The options below override it.",
             "NAME",
         ),
     ] = None,
     weights: Annotated[Text, _option("A tag, run or weights file to fine-tune.", "MODEL")] = None,
     freeze: Annotated[Switch, _option("Train the new head alone, or every layer.", "")] = None,
+    train_from: Annotated[
+        Text, _option("Train this layer of --weights, and those after it.", "LAYER")
+    ] = None,
     train_batch_norm: Annotated[
         Switch, _option("Update the batch statistics of --weights, which by default stay.", "")
     ] = None,
@@ -49,7 +53,7 @@ def train(
     std: bulk.Std = None,
     labels: bulk.Labels = None,
     white: bulk.White = None,
-    epochs: Annotated[Number, _option("The length of the run.")] = None,
+    epochs: Annotated[Number, _option("The length of the run. More extend a finished one.")] = None,
     steps: Annotated[Count, _option("The length of the run, in place of --epochs.")] = None,
     batch_size: Annotated[Count, _option("The global batch, over all devices and hosts.")] = None,
     image_size: Annotated[Count, _option("The side of the network's input.")] = None,
@@ -57,9 +61,15 @@ def train(
     seed: Annotated[Count, _option("Decides the initial weights and all random draws.")] = None,
     optimiser: Annotated[Text, _option("sgd, rmsprop, adamw, lamb or lars.", "NAME")] = None,
     learning_rate: Annotated[Number, _option("The schedule's highest rate.", "X")] = None,
+    backbone_factor: Annotated[
+        Number, _option("Pretrained layers' share of that rate; in fine_tune, 0.1.", "X")
+    ] = None,
     weight_decay: Annotated[Number, _option("The decay of the kernels.", "X")] = None,
     clip: Annotated[Number, _option("The largest global norm of the gradient.", "X")] = None,
     label_smoothing: Annotated[Number, _option("The share spread over all classes.", "X")] = None,
+    class_weights: Annotated[
+        Text, _option("Make each class count the same in the loss, however rare.", "balanced")
+    ] = None,
     averaging: Annotated[Number, _option("The decay of the weights' EMA; 0 for none.", "X")] = None,
     aux_heads: Annotated[Switch, _option("Train with the auxiliary heads, or without.", "")] = None,
     aux_weight: Annotated[Number, _option("What each auxiliary head's loss counts.", "X")] = None,
@@ -76,8 +86,8 @@ def train(
         Count, _option("Between evaluations; by default as suits the run's length.", "STEPS")
     ] = None,
     checkpoint_every: Annotated[
-        int, _option("Between checkpoints, besides evaluations'; by default 1000.", "STEPS")
-    ] = 1000,
+        Count, _option("Between checkpoints; by default 1000, or 50000 in linear_probe.", "STEPS")
+    ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Write a JAX trace of five steps to RUN/tensorboard.")
     ] = False,

@@ -6,18 +6,40 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError
+from .arrays import Arrays, read_arrays
 from .dataset import HELD_OUT, Dataset
 from .idx import holds_idx, read_idx
 from .layout import find_layout
 from .sources import Files, Noise, Pictures
 from .splits import shuffled_ranks, split
+from .table import TABLE_SUFFIXES, read_table
 from .tfds import read_tfds
 
+Data = str | os.PathLike[str] | Arrays | Dataset
 
-def open_dataset(data: str | os.PathLike | Dataset) -> Dataset:
-    """`digits`, `synthetic`, `tfds:NAME`, a folder of class folders, or a folder of IDX files."""
+
+def open_dataset(data: Data) -> Dataset:
+    """Open labelled images, as `train` and `evaluate` do.
+
+    Args:
+        data: `digits`, `synthetic`, `tfds:NAME`, a folder of class folders or of IDX files, a CSV
+            file of paths and labels, or a pair of uint8 images and their labels. Two such pairs
+            are the training and the held-out split.
+
+    Returns:
+        A data set with `classes`, `train` and `held_out`.
+
+    Example:
+        >>> fi.open_dataset("labels.csv").classes
+    """
     if isinstance(data, Dataset):
         return data
+    if isinstance(data, tuple | list):
+        return read_arrays(data)
+    if not isinstance(data, str | os.PathLike):
+        raise UserError(
+            f"data must be a name, a path or a pair (images, labels), not a {type(data).__name__}."
+        )
     if data == "digits":
         return _digits()
     if data == "synthetic":
@@ -25,9 +47,12 @@ def open_dataset(data: str | os.PathLike | Dataset) -> Dataset:
     if isinstance(data, str) and data.startswith("tfds:"):
         return read_tfds(data.removeprefix("tfds:"))
     folder = Path(data).expanduser()
+    if folder.suffix.lower() in TABLE_SUFFIXES and folder.is_file():
+        return read_table(folder)
     if not data or not folder.is_dir():
         raise UserError(
-            f"'{data}' is not a folder. Data is digits, synthetic, tfds:NAME or a folder."
+            f"'{data}' is not a folder or a CSV file. "
+            "Data is one of those, or digits, synthetic or tfds:NAME."
         )
     return read_idx(folder) if holds_idx(folder) else _read_folder(folder)
 

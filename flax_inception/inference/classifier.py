@@ -1,6 +1,7 @@
 """Predicting and scoring, which one model and an ensemble do in the same way."""
 
-import os
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from numbers import Integral
@@ -9,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.crops import check_count
-from ..data.dataset import Dataset
-from ..data.datasets import open_dataset
+from ..data.datasets import Data, open_dataset
 from ..data.leakage import to_score
 from ..data.provenance import Provenance
 from ..data.sources import Source
@@ -39,9 +39,7 @@ class Request(NamedTuple):
 
 
 class Classifier(ABC):
-    """`precision` and `calibration` are as in `Model.compile`. `crops` is 1, 10 or 144, whose
-    probabilities are averaged.
-    """
+    """The methods that `Model` and `Ensemble` share."""
 
     labels: tuple[str, ...]
     wordnet_ids: tuple[str, ...] | None
@@ -65,7 +63,21 @@ class Classifier(ABC):
         calibration: Images | None = None,
         crops: int = 1,
     ) -> list[list[Prediction]]:
-        """Each picture's `top` classes, the likeliest first. An unreadable one is an error."""
+        """Classify images. An unreadable one raises `UnreadableImage`.
+
+        Args:
+            images: a path, a folder, a file or its bytes, a PIL image or a uint8 array; or any
+                iterable of those; or one uint8 [N, H, W, C] array.
+            top: how many classes to give for each image.
+            precision, calibration: as in `Model.compile`.
+            crops: 1, 10 or 144 views of each image, whose probabilities are averaged.
+
+        Returns:
+            For each image, a list of `Prediction(index, label, probability)`, the likeliest first.
+
+        Example:
+            print(model.predict("cat.jpg")[0][0].label)
+        """
         results = self.predict_each(
             images,
             top,
@@ -86,7 +98,20 @@ class Classifier(ABC):
         crops: int = 1,
         watch: bulk.Watcher = bulk.warn,
     ) -> Iterator[tuple[str, list[Prediction]]]:
-        """Each picture's name and predictions as they come. An unreadable one is left out."""
+        """Classify any number of images as a stream. An unreadable one is left out.
+
+        Args:
+            images, top, precision, calibration, crops: as in `predict`.
+            watch: called with the number done, the total and the unreadable images' messages. By
+                default it warns of those.
+
+        Returns:
+            An iterator of each image's name and predictions.
+
+        Example:
+            for path, (best,) in model.predict_each("holiday/", top=1):
+                print(path, best.label)
+        """
         if isinstance(top, bool) or not isinstance(top, Integral) or top < 1:
             raise UserError(f"top must be a whole number of at least 1, not {top!r}.")
         # Now, and not at the first result: the caller may refill them.
@@ -102,7 +127,7 @@ class Classifier(ABC):
 
     def evaluate(
         self,
-        data: str | os.PathLike | Dataset,
+        data: Data,
         *,
         held_out: bool | None = None,
         precision: Precision = "float32",
@@ -112,8 +137,18 @@ class Classifier(ABC):
     ) -> Score:
         """Score the data's own held-out split, or all of it if it has none.
 
-        Images that the model has learned from are left out, unless `held_out` is False. With
-        True, data without a split is scored on the fifth that training holds out.
+        Args:
+            data: labelled images, as `open_dataset` takes them.
+            held_out: by default, images that the model has learned from are left out. False counts
+                them. True scores only the fifth that training holds out of data without a split.
+            precision, calibration, crops, watch: as in `predict_each`.
+
+        Returns:
+            A `Score`, with `count`, `top1`, `top5`, `loss`, `balanced_accuracy`, `precision`,
+            `recall`, `f1`, `per_class`, `confusion_matrix`, `unreadable` and `left_out`.
+
+        Example:
+            print(model.evaluate("pets").top1)
         """
         if held_out not in (None, True, False):
             raise UserError(f"held_out must be True, False or None, not {held_out!r}.")

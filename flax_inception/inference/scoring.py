@@ -1,5 +1,6 @@
 """How often a model finds the right class: the one scorer of training and of `evaluate`."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,23 +15,59 @@ MAX_STANDARD_ERRORS = 4  # chance gives a larger gap once in 30,000 times
 
 
 class ClassScore(NamedTuple):
+    """One class's scores. `top1` is its `recall`. A class never predicted has precision 0."""
+
     index: int  # type: ignore[assignment]
     label: str
     count: int  # type: ignore[assignment]
     top1: float
+    precision: float
+    recall: float
+    f1: float
 
 
 @dataclass(frozen=True)
 class Score:
-    """Accuracies as fractions, and the mean cross-entropy, over `count` readable images."""
+    """What `evaluate` returns. Shares are fractions from 0 to 1.
+
+    Attributes:
+        count: The readable images that were scored.
+        top1, top5: The share whose class came first, and among the first five.
+        loss: The mean cross-entropy.
+        balanced_accuracy: The mean recall of the classes that had images.
+        precision, recall, f1: Macro averages, as scikit-learn's: over the classes that had
+            images or were predicted.
+        per_class: The scores of each class that had images.
+        confusion: The confusion matrix's cells that are not 0, as (true, predicted, count).
+        num_classes: The model's.
+        unreadable: The files that were left out, each with the cause.
+        left_out: How many images were not scored, because training had them.
+
+    Example:
+        >>> model.evaluate("pets").confusion_matrix
+    """
 
     count: int
     top1: float
     top5: float
     loss: float
-    per_class: tuple[ClassScore, ...] = field(repr=False)  # of the classes that had images
-    unreadable: tuple[str, ...] = ()
-    left_out: int = 0  # images that were not scored, because training had them
+    balanced_accuracy: float
+    precision: float
+    recall: float
+    f1: float
+    per_class: tuple[ClassScore, ...] = field(repr=False)
+    confusion: tuple[tuple[int, int, int], ...] = field(repr=False)
+    num_classes: int = field(repr=False)
+    unreadable: tuple[str, ...]
+    left_out: int
+
+    @property
+    def confusion_matrix(self) -> np.ndarray:
+        """Counts, with a row for each true class and a column for each predicted one."""
+        matrix = np.zeros((self.num_classes, self.num_classes), int)
+        true, predicted, counts = np.transpose(self.confusion)
+        matrix[true, predicted] = counts
+        return matrix
 
 
 class ExampleScores(NamedTuple):
@@ -82,16 +119,38 @@ def score(
         ranks = np.searchsorted(np.sort(-examples.losses), -examples.losses)
         for merits in right, ranks:  # a good model is right on both, but surer on its own
             _check_unfamiliar(merits, images.suspects[examples.indices])
-    counts, hits = np.bincount(examples.labels), np.bincount(examples.labels, right)
-    per_class = tuple(
-        ClassScore(index, labels[index], int(counts[index]), float(hits[index] / counts[index]))
-        for index in np.flatnonzero(counts).tolist()
+    return summarise(examples, labels, unreadable, images.left_out)
+
+
+def summarise(
+    examples: ExampleScores,
+    labels: Sequence[str],
+    unreadable: Iterable[str] = (),
+    left_out: int = 0,
+) -> Score:
+    true, predicted = examples.labels, examples.predictions
+    counts, guesses, hits = (
+        np.bincount(each, minlength=len(labels))
+        for each in (true, predicted, true[true == predicted])
     )
+    precision, recall = hits / np.maximum(guesses, 1), hits / np.maximum(counts, 1)
+    f1, met = 2 * hits / np.maximum(counts + guesses, 1), counts + guesses > 0
+    shares = np.column_stack([recall, precision, recall, f1]).tolist()
+    cells = Counter(zip(true.tolist(), predicted.tolist(), strict=True))
     return Score(
         **examples.summary(),
-        per_class=per_class,
+        balanced_accuracy=float(recall[counts > 0].mean()),
+        precision=float(precision[met].mean()),
+        recall=float(recall[met].mean()),
+        f1=float(f1[met].mean()),
+        per_class=tuple(
+            ClassScore(i, labels[i], int(counts[i]), *shares[i])
+            for i in np.flatnonzero(counts).tolist()
+        ),
+        confusion=tuple((*cell, count) for cell, count in sorted(cells.items())),
+        num_classes=len(labels),
         unreadable=tuple(unreadable),
-        left_out=images.left_out,
+        left_out=left_out,
     )
 
 

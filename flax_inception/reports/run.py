@@ -15,16 +15,18 @@ from PIL import Image
 
 from ..data.images import UnreadableImage
 from ..data.sources import Source
-from ..inference.scoring import ExampleScores
+from ..inference.scoring import ClassScore, ExampleScores, Score, summarise
 from ..weights.run import Description
+from .scores import MAX_CLASSES, most_confused
 
-MAX_CLASSES, MAX_MISTAKES, THUMBNAIL = 20, 24, 128
+MAX_MISTAKES, THUMBNAIL = 24, 128
 STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
 img { max-width: 100% }
 table { border-collapse: collapse }
 td, th { padding: .25em .5em; text-align: left; font-weight: normal; overflow-wrap: anywhere }
 .matrix td, .matrix thead th { text-align: center; min-width: 1.8em; font-size: 13px }
+.scores td { text-align: right; min-width: 4.5em }
 figure { display: inline-block; vertical-align: top; margin: 0 1em 1em 0; width: 148px }
 figcaption { font-size: 13px; overflow-wrap: break-word }
 small { color: #666 }
@@ -38,9 +40,9 @@ def run_report(
     scores: ExampleScores,
     held_out: Source,
 ) -> str:
-    """The curves, the confusion matrix, the worst mistakes and the settings."""
+    """The curves, the classes' scores, the confusion matrix, the worst mistakes and settings."""
     classes = [escape(label) for label in description.labels]
-    accuracy = np.mean(scores.predictions == scores.labels)
+    score = summarise(scores, classes)
     origin = {f"{what} from": where for what, where in description.origin.items() if where}
     settings = "".join(
         f"<tr><th>{escape(key)}<td>{escape(json.dumps(value, ensure_ascii=False))}"
@@ -49,9 +51,10 @@ def run_report(
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{escape(name)}: training report</title>
 <style>{STYLE}</style>
-<h1>{escape(name)}: {accuracy:.2%} on {len(scores.labels):,} held-out images</h1>
+<h1>{escape(name)}: {score.top1:.2%} on {len(scores.labels):,} held-out images</h1>
 <h2>Curves</h2>{_curves(records)}
-<h2>Confusion matrix</h2>{_confusion(scores, classes)}
+<h2>Classes</h2>{_classes(score)}
+<h2>Confusion matrix</h2>{_confusion(score, classes)}
 <h2>Worst mistakes</h2>{_mistakes(scores, classes, held_out, description.preprocessing.white)}
 <h2>Settings</h2><table>{settings}</table></html>
 """
@@ -84,17 +87,31 @@ def _curves(records: Sequence[Mapping[str, float]]) -> str:
     return _inline(picture, f"{', '.join(panels)}, by step")
 
 
-def _confusion(scores: ExampleScores, classes: Sequence[str]) -> str:
+def _classes(score: Score) -> str:
+    rows, note = score.per_class, ""
+    if len(rows) > MAX_CLASSES:
+        note = f" These {MAX_CLASSES} of {len(rows):,} classes have the lowest F1."
+        rows = tuple(sorted(rows, key=lambda row: row.f1)[:MAX_CLASSES])
+    named: list[tuple[str, ClassScore | Score]] = [(row.label, row) for row in rows]
+    named.append(("<b>Macro average</b>", score))
+    lines = "".join(
+        f"<tr><th>{name}<td>{row.precision:.1%}<td>{row.recall:.1%}<td>{row.f1:.1%}"
+        f"<td>{row.count:,}"
+        for name, row in named
+    )
+    return (
+        f"<p>The balanced accuracy is {score.balanced_accuracy:.2%}.{note}</p>"
+        f'<table class="scores"><tr><th><td>Precision<td>Recall<td>F1<td>Images{lines}</table>'
+    )
+
+
+def _confusion(score: Score, classes: Sequence[str]) -> str:
     """A table, so that names in any script stay text. It shows the most confused classes."""
-    counts = Counter(zip(scores.labels.tolist(), scores.predictions.tolist(), strict=True))
-    totals = np.bincount(scores.labels, minlength=len(classes))
-    shown, note = list(range(len(classes))), ""
-    if len(classes) > MAX_CLASSES:
-        confused = [
-            label for pair, _ in counts.most_common() if len(set(pair)) > 1 for label in pair
-        ]
-        shown = sorted(list(dict.fromkeys(confused + shown))[:MAX_CLASSES])
-        note = f" These {MAX_CLASSES} of the {len(classes):,} classes are the most often confused."
+    counts = Counter({(truth, guess): count for truth, guess, count in score.confusion})
+    totals = Counter({row.index: row.count for row in score.per_class})
+    shown, note = most_confused(score), ""
+    if len(shown) < len(classes):
+        note = f" These {len(shown)} of the {len(classes):,} classes are the most often confused."
 
     def cell(truth: int, guess: int) -> str:
         count = counts[truth, guess]

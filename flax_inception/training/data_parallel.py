@@ -125,6 +125,8 @@ class DataParallel:
         return lax.all_gather(score_examples(log_probabilities, labels, indices), AXIS, tiled=True)
 
     def _normalise(self, images: Array, dtype: Any) -> Array:
+        if images.dtype != np.uint8:  # a linear probe's embeddings
+            return images.astype(dtype)
         if self.recipe.precision != "float64":
             return self.preprocessing.normalise(images).astype(dtype)
         # How XLA rounds that float32 arithmetic depends on the batch's shape, which would show in

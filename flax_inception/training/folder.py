@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from ..weights import checkpoints, run, storage
 from ..weights.checkpoints import CHECKPOINTS, DESCRIPTION, Checkpoint
 from . import hosts
 from .lock import locked
+from .settings import DEFAULTS
 
 METRICS, EVENTS, REPORT = "metrics.jsonl", "tensorboard", "report.html"
+LENGTH = ("epochs", "steps")
 NFS_SECONDS = 70.0
 OTHER_DATA = {  # what it means in each format when the data's fingerprint differs
     1: "if an image was added, removed or renamed, even a bad one, undo that",
@@ -43,8 +46,14 @@ def recorded_run(folder: epath.Path) -> run.Description | None:
 
 
 @contextmanager
-def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
-    """Hold `folder` for the described run, which is new or the one that the folder has."""
+def claimed(
+    folder: epath.Path,
+    description: run.Description,
+    extends: Callable[[run.Description], bool] = lambda recorded: False,
+) -> Iterator[None]:
+    """Hold `folder` for the described run, which is new or the one that the folder has.
+
+    If it `extends` that one, and only their lengths differ, its length is recorded."""
     leave_unshared_cache()  # the job may have been joined without `hosts.join`
     with ExitStack() as held:
         written = 0
@@ -53,8 +62,13 @@ def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
                 _refuse_foreign_files(folder)
                 with storage.writing_to(folder):
                     held.enter_context(locked(folder))
-                    if recorded_run(folder) is None:
+                    if (recorded := recorded_run(folder)) is None:
                         run.write_description(folder, description)
+                    elif extends(recorded):
+                        length = {name: description.settings[name] for name in LENGTH}
+                        longer = replace(recorded, settings=recorded.settings | length)
+                        if not _differences(longer, description):
+                            run.change_settings(folder, length)
                 written = _checksum(folder / DESCRIPTION)
         written = _from_first_host(written)
         with _together(folder):
@@ -62,7 +76,8 @@ def claimed(folder: epath.Path, description: run.Description) -> Iterator[None]:
             if changes := _differences(run.read_description(folder, provenance=False), description):
                 raise UserError(
                     f"{folder} holds a run with other settings: {'; '.join(changes)}. "
-                    "Repeat its settings to resume it, or choose another --out."
+                    "Repeat its settings to resume it, or choose another --out. "
+                    "Once it has finished, it can be given more epochs."
                 )
         yield
 
@@ -135,9 +150,12 @@ def _differences(recorded: run.Description, wanted: run.Description) -> list[str
     def settings(description: run.Description) -> dict[str, Any]:
         fields = description.to_json()
         del fields["format"], fields["labels"]  # the data's fingerprint covers the labels
-        fields["settings"].pop("requested_batch", None)
-        if name := description.architecture:  # an option that is newer than the run has its default
-            fields["options"] = describe(create(name))[1] | fields["options"]
+        for name in ("requested_batch", "asked"):
+            fields["settings"].pop(name, None)
+        if description.format == 1 and fields["settings"].get("backbone_factor") is None:
+            fields["settings"]["backbone_factor"] = DEFAULTS["backbone_factor"]
+        if architecture := description.architecture:  # an option newer than the run has its default
+            fields["options"] = describe(create(architecture))[1] | fields["options"]
         return flatten_dict(fields.pop("settings") | fields.pop("options") | fields, sep=".")
 
     there, here = settings(recorded), settings(wanted)

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,43 +15,51 @@ import jax
 from etils import epath
 
 from .. import models
-from ..data.dataset import Dataset
-from ..data.datasets import open_dataset
+from ..data.datasets import Data, open_dataset
 from ..errors import UserError
 from ..inference.load import load
 from ..inference.model import Model
+from ..inference.scoring import Score, summarise
 from ..runtime import check_not_forked
+from ..weights.checkpoints import newest_step
 from ..weights.run import Description
 from ..weights.storage import locate, write_whole, writing_to
 from . import hosts
 from .devices import fit_to_devices
-from .folder import REPORT, claimed, recorded_run
+from .folder import LENGTH, REPORT, claimed, recorded_run
 from .loop import Intervals, Loop
+from .metric_writer import Record
 from .plan import Plan
 from .planning import default_recipe, make_plan
 from .progress import Progress
-from .recipes import BACKBONE_RATE, OPTIMISER_SETTINGS, Recipe, named_recipe
+from .recipes import OPTIMISER_SETTINGS, RECIPES, Recipe, named_recipe
+from .settings import as_recorded, asked_for, suits_linear_probe
 
 Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class TrainingResult:
-    """The final model, and its scores on `count` held-out images."""
+class TrainingResult(Score):
+    """What `train` returns: the final model's held-out scores, as `evaluate` gives them, and more.
+
+    Attributes:
+        model: The final model.
+        folder: The run folder.
+        history: The records of `metrics.jsonl`, one for each logged step. Of several processes,
+            the first has them.
+
+    Example:
+        >>> [(row["step"], row["loss"]) for row in fi.train("lenet", "digits").history]
+    """
 
     model: Model
     folder: epath.Path
-    count: int
-    top1: float
-    top5: float
-    loss: float
-    unreadable: tuple[str, ...]  # the files that this process left out, each with the cause
-    left_out: int = 0  # held-out images that were not scored, because training had them too
+    history: tuple[Record, ...] = field(repr=False)
 
 
 def train(
     model: str | nn.Module | None = None,
-    data: Location | Dataset = "digits",
+    data: Data = "digits",
     out: Location | None = None,
     *,
     recipe: str | Recipe | None = None,
@@ -58,7 +67,7 @@ def train(
     devices: int | None = None,
     log_every: int = 10,
     evaluate_every: int | None = None,
-    checkpoint_every: int = 1000,
+    checkpoint_every: int | None = None,
     quiet: bool = False,
     profile: bool = False,
     weights_origin: Location | None = None,
@@ -66,32 +75,37 @@ def train(
 ) -> TrainingResult:
     """Train `model` on `data` in the run folder `out`, or resume the run that is there.
 
+    A finished run goes on if it is given more `epochs` or `steps`.
     After SIGTERM or Ctrl-C it saves, then raises `SystemExit` or `KeyboardInterrupt`.
 
     Args:
         model: An architecture's name, or any Flax module from images to logits.
-        data: `digits`, `synthetic`, `tfds:NAME`, a folder or a `Dataset`.
+        data: `digits`, `synthetic`, `tfds:NAME`, a folder, a CSV file, a pair of uint8 images and
+            their labels, or a `Dataset`.
         out: The run folder; by default `runs/MODEL-DATA`.
         recipe: A recipe or its name; by default one that suits the data.
         weights: A tag, run, weights file or `Model` to fine-tune.
         devices: How many of this host's devices to use.
         log_every: Steps between logged metrics.
         evaluate_every: Steps between evaluations; by default as suits the run's length.
-        checkpoint_every: Steps between checkpoints, besides those at evaluations.
+        checkpoint_every: Steps between checkpoints, besides those at evaluations; by default 1,000.
+            A linear probe saves only this often, by default 50,000, and at its end.
         quiet: Show no progress.
         profile: Write a JAX trace of a few steps to the run's `tensorboard` folder.
         weights_origin: Where a `Model` given as `weights` came from, for `run.json` to record.
-        **settings: Fields of the recipe to override. `optimiser` may be any Optax transformation,
-            which is used without the recipe's rate, schedule, weight decay and clipping.
+        **settings: Fields of the recipe to override, such as `epochs`, `train_from="Mixed_7a"` or
+            `class_weights="balanced"`. `optimiser` may be any Optax transformation, which is used
+            without the recipe's rates, schedule, weight decay and clipping.
 
     Returns:
-        The final model and its held-out scores.
+        The final model, its held-out scores and the run's history.
 
     Example:
         >>> fi.train("googlenet_bn", "digits", "runs/lamb", optimiser=optax.lamb(1e-2)).top1
     """
     check_not_forked()
-    _check_counts(log_every=log_every, checkpoint_every=checkpoint_every)
+    _check_counts(log_every=log_every)
+    _check_counts(optional=True, checkpoint_every=checkpoint_every)
     _check_counts(optional=True, devices=devices, evaluate_every=evaluate_every)
     if not isinstance(profile, bool):
         raise UserError(f"profile must be True or False, not {profile!r}.")
@@ -105,30 +119,36 @@ def train(
     if not isinstance(recipe, str | Recipe | None):
         raise UserError(f"recipe must be a recipe's name or a Recipe, not {recipe!r}.")
     chosen_batch = isinstance(recipe, Recipe) or settings.get("batch_size") is not None
-    chosen_rate = isinstance(recipe, Recipe) or settings.get("learning_rate") is not None
-    tuning = weights is not None and recipe in (None, "fine_tune")
-    recipe = named_recipe(recipe) if isinstance(recipe, str) else recipe
+    asked = asked_for(recipe, settings)
     dataset = open_dataset(data)
     origin = {"data": _origin(data), "weights": _origin(weights_origin or weights)}
     if weights is not None and not isinstance(weights, Model):
         weights = load(weights)
-    recipe = recipe or default_recipe(model, data, dataset, weights)
     options = Recipe().override(options=settings.pop("options", None)).options
-    recipe = recipe.override(**settings)
+    base = named_recipe(recipe) if isinstance(recipe, str) else recipe
+    base = base or default_recipe(model, data, dataset, weights)
 
-    name = _name(model or (weights.module if weights else recipe.model))
+    name = _name(model or (weights.module if weights else base.model))
     folder = locate(_default_folder(name, data) if out is None else out)
     recorded = recorded_run(folder)
     format_1 = recorded if recorded and recorded.format == 1 else None
-    if tuning and not (chosen_rate or recipe.freeze or recipe.train_batch_norm or format_1):
-        recipe = replace(recipe, learning_rate=BACKBONE_RATE)
-    plan = make_plan(model, dataset, recipe, weights, options, format_1)
-    plan, devices = _on_devices(replace(plan, origin=origin), recorded, devices, chosen_batch)
-    every = Intervals(log_every, evaluate_every or plan.evaluation_interval, checkpoint_every)
+    if weights and recipe is None and suits_linear_probe(model, weights, settings):
+        base = RECIPES["linear_probe"]
+    if recorded and not isinstance(recipe, Recipe) and bool(weights) == _was_tuned(recorded):
+        base = as_recorded(base, recipe, recorded)
+    plan = make_plan(model, dataset, base.override(**settings), weights, options, format_1)
+    plan = replace(plan, origin=origin, asked=asked)
+    plan, devices = _on_devices(plan, recorded, devices, chosen_batch)
+    _check_layers(plan, settings)
+    every = Intervals(
+        log_every,
+        evaluate_every or plan.evaluation_interval,
+        checkpoint_every or plan.checkpoint_interval,
+    )
     progress = Progress(plan.steps, quiet or not hosts.is_first())
     description = plan.describe()
 
-    with claimed(folder, description), _within_memory(plan):
+    with claimed(folder, description, partial(_extends, plan, folder)), _within_memory(plan):
         progress.say(
             f"Training {name} on {len(plan.dataset.train):,} images of "
             f"{len(dataset.classes):,} classes, at {plan.preprocessing.size} pixels: "
@@ -136,7 +156,7 @@ def train(
             f"{devices * jax.process_count()} x {jax.default_backend()}."
         )
         unused = [name for name in OPTIMISER_SETTINGS if settings.get(name) is not None]
-        if unused and recipe.custom_optimiser:
+        if unused and plan.recipe.custom_optimiser:
             progress.warn(f"The optimiser is used as it is, without {', '.join(unused)}.")
         if left_out := plan.splits.left_out:
             progress.say(f"Held-out images left out, since training has them too: {left_out:,}.")
@@ -154,10 +174,28 @@ def train(
 
     own_module = None if description.architecture else plan.module
     trained = Model.from_stored(description.with_variables(variables), own_module)
-    unreadable = tuple(sorted(loop.inputs.unreadable))
-    return TrainingResult(
-        trained, folder, **scores.summary(), unreadable=unreadable, left_out=left_out
-    )
+    score = summarise(scores, dataset.classes, sorted(loop.inputs.unreadable), left_out)
+    history = tuple(loop.metrics.records if loop.metrics else ())
+    return TrainingResult(**vars(score), model=trained, folder=folder, history=history)
+
+
+def _was_tuned(recorded: Description) -> bool:
+    return bool(recorded.settings.get("weights"))
+
+
+def _extends(plan: Plan, folder: epath.Path, recorded: Description) -> bool:
+    """Whether the recorded run has finished, and the user has asked for a longer one."""
+    length = {name: recorded.settings[name] for name in LENGTH}
+    steps = replace(plan.recipe, **length).total_steps(len(plan.dataset.train))
+    return "epochs" in plan.asked["settings"] and newest_step(folder) == steps < plan.steps
+
+
+def _check_layers(plan: Plan, settings: dict[str, Any]) -> None:
+    """Before the run folder is made."""
+    if plan.recipe.train_from:
+        plan.anatomy.from_layer(plan.recipe.train_from)
+    if settings.get("backbone_factor") not in (None, plan.recipe.backbone_factor):
+        raise UserError("--backbone-factor needs --weights, with --no-freeze or --train-from.")
 
 
 def _check_counts(*, optional: bool = False, **counts: int | None) -> None:
@@ -206,6 +244,6 @@ def _within_memory(plan: Plan) -> Iterator[None]:
         ) from error
 
 
-def _default_folder(model: str, data: Location | Dataset) -> Path:
-    source = "data" if isinstance(data, Dataset) else Path(data).resolve().name
+def _default_folder(model: str, data: Data) -> Path:
+    source = Path(data).resolve().name if isinstance(data, str | os.PathLike) else "data"
     return Path("runs", re.sub(r"[^\w.-]+", "_", f"{model}-{source}"))

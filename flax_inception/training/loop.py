@@ -23,6 +23,7 @@ from .dispatch import Dispatcher
 from .evaluation import evaluate
 from .folder import resume_point
 from .inputs import Inputs
+from .linear_probe import LinearProbe
 from .metric_writer import MetricWriter, Record
 from .optimisers import schedule
 from .plan import Plan
@@ -59,7 +60,8 @@ class Loop:
         self.plan, self.folder, self.every, self.progress = plan, folder, every, progress
         rate = schedule(plan.recipe, len(plan.dataset.train))
         self.parallel = DataParallel(plan.recipe, plan.preprocessing, devices, rate)
-        self.inputs = Inputs(plan, progress.warn)
+        self.probe = LinearProbe(plan, progress) if plan.is_linear_probe else None
+        self.inputs = self.probe or Inputs(plan, progress.warn)
         self.start = resume_point(folder, progress.warn)
         self.step = self.start.step if self.start else 0
         self.metrics = MetricWriter(folder, self.step) if hosts.is_first() else None
@@ -70,7 +72,8 @@ class Loop:
         unscored = self.start and self.start.top1 is None and self._is_due(self.every.evaluate)
         if self.start and self.step == self.plan.steps and not unscored:
             self.progress.say("This run has already finished.")
-            state = self.parallel.replicate(self.plan.create_state(self.start.model))
+            model = self.probe.head_of(self.start.model) if self.probe else self.start.model
+            state = self.parallel.replicate(self.plan.create_state(model))
             return self.start.model, self._evaluate(state)
         with (
             ExitStack() as listening,  # last to end, so that a signal cannot cut a save short
@@ -114,6 +117,12 @@ class Loop:
                     sample = self.inputs.sample(min(self.step, HURRIED_BATCHES * quick))
                     model = recompute_batch_stats(self.parallel, dispatcher.state, sample)
                     return self._write(dispatcher.state, model, record, writer), None
+                if self.probe and not self._is_due(self.every.checkpoint):
+                    # Saving the whole network would take longer than all the steps before it.
+                    self._log_score(
+                        recompute_batch_stats(self.parallel, dispatcher.state, ()), record
+                    )
+                    continue
                 variables, scores = self._save(dispatcher.state, record, writer)
                 if self.step == self.plan.steps or self._signal():
                     return variables, scores
@@ -167,11 +176,18 @@ class Loop:
         )
         return scores
 
+    def _log_score(self, model: TrainState, record: Record) -> None:
+        self._score(model, record)
+        if self.metrics:
+            self.metrics.amend(record)
+
     def _write(
         self, state: TrainState, model: TrainState, record: Record, writer: CheckpointWriter
     ) -> Tree:
         """Save `state` to resume from, and `model`'s variables, which it returns, to load."""
         stored, variables = to_stored(fetch(state)), fetch(model.variables)
+        if self.probe:
+            variables = self.probe.network_with(variables)
         # A user's optimiser may hold an infinity on purpose, as the best loss so far.
         unchecked = {"opt_state": None} if self.plan.recipe.custom_optimiser else {}
         self._check_finite((stored | unchecked, variables, record))
@@ -184,7 +200,7 @@ class Loop:
 
     def _evaluate(self, model: TrainState) -> ExampleScores:
         with closing(self.inputs.held_out()) as batches:
-            return evaluate(self.parallel, model, self._heeding(batches))
+            return evaluate(self.parallel, model, batches if self.probe else self._heeding(batches))
 
     def _heeding(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
@@ -198,19 +214,19 @@ class Loop:
 
     def _first_state(self) -> TrainState:
         """On the devices. A fine-tune's score is logged before it has learned anything."""
-        plan = self.plan
+        plan, probe = self.plan, self.probe
         if self.start:
             self.progress.say(f"Resuming from step {self.step}.")
-            like = jax.eval_shape(plan.create_state, plan.shapes)
+            shapes = probe.head_of(self.start.model) if probe else plan.shapes
+            like = jax.eval_shape(plan.create_state, shapes)
             state, self.start = from_stored(self.start.state, like), None
         else:
-            state = plan.create_state(first_variables(plan))
+            state = plan.create_state(probe.first_variables() if probe else first_variables(plan))
         state = self.parallel.replicate(state)
         if plan.pretrained and not self.step:
-            self._score(state, record := self._record())
-            if self.metrics:
-                self.metrics.amend(record)
-        self.parallel.compile(state)
+            self._log_score(state, self._record())
+        if not probe:  # whose steps compile in a moment
+            self.parallel.compile(state)
         return state
 
     def _is_due(self, interval: int) -> bool:

@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from ..layers.dtypes import widen
 
@@ -16,6 +18,7 @@ def classification_loss(
     *,
     label_smoothing: float = 0.0,
     aux_weight: float = 0.3,
+    class_weights: ArrayLike | None = None,
 ) -> Array:
     """The classifier's cross-entropy, plus a share of each auxiliary head's.
 
@@ -25,6 +28,7 @@ def classification_loss(
         aux_logits: Any pytree of the auxiliary heads' logits, such as their sown collection.
         label_smoothing: The share of each target that is spread over all classes.
         aux_weight: What each auxiliary head's cross-entropy counts.
+        class_weights: `[classes]` factors, for the loss of each example of that class.
 
     Returns:
         The mean over the batch, in at least float32.
@@ -35,6 +39,8 @@ def classification_loss(
     """
     targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=widen(logits).dtype)
     targets = optax.smooth_labels(targets, label_smoothing)
+    if class_weights is not None:  # the cross-entropy is linear in its targets
+        targets *= jnp.asarray(class_weights, targets.dtype)[labels, None]
     main, *auxiliary = (
         optax.softmax_cross_entropy(widen(head), targets).mean()
         for head in (logits, *jax.tree.leaves(aux_logits))

@@ -1,5 +1,6 @@
 """A recipe's schedule and optimiser, from Optax."""
 
+from collections.abc import Collection
 from itertools import groupby
 
 import jax
@@ -33,8 +34,12 @@ def schedule(recipe: Recipe, examples: int) -> optax.Schedule | None:
     return optax.join_schedules([rise, decay], [warmup])
 
 
-def optimiser(recipe: Recipe, examples: int) -> optax.GradientTransformation:
-    """Checkpoints name an optimiser's state by its place in these chains, so they must stay."""
+def optimiser(
+    recipe: Recipe, examples: int, new_layers: Collection[str] = ()
+) -> optax.GradientTransformation:
+    """All but the `new_layers` are the backbone.
+
+    Checkpoints name an optimiser's state by its place in these chains, so they must stay."""
     if not isinstance(recipe.optimiser, str):
         return _with_fixed_types(recipe.optimiser, recipe.param_dtype)
     rate, decay = schedule(recipe, examples), recipe.weight_decay
@@ -48,7 +53,10 @@ def optimiser(recipe: Recipe, examples: int) -> optax.GradientTransformation:
         "lars": [optax.lars(rate, decay, weight_decay_mask=_kernels, trust_ratio_mask=_kernels)],
     }
     clip = optax.clip_by_global_norm(recipe.clip) if recipe.clip else optax.identity()
-    return optax.chain(clip, *updates[recipe.optimiser])
+    slower = optax.masked(
+        optax.scale(recipe.backbone_factor), lambda params: {n: n not in new_layers for n in params}
+    )
+    return optax.chain(clip, *updates[recipe.optimiser], *[slower] * (recipe.backbone_factor != 1))
 
 
 def state_structure(opt_state: optax.OptState) -> str:

@@ -55,6 +55,12 @@ def make_plan(
     if len(dataset.classes) < 2:
         raise UserError("The data has one class, and a classifier needs at least two.")
     recipe = _with_batch_norm(recipe, pretrained is not None, format_1 is not None)
+    if recipe.train_from and not pretrained:
+        raise UserError(
+            "--train-from keeps the earlier layers of pretrained --weights. Give those."
+        )
+    if not pretrained or recipe.freeze or format_1:  # no backbone learns, or none did so slowly
+        recipe = replace(recipe, backbone_factor=1.0)
     if pretrained and format_1:  # that format guessed a port's preprocessing
         pretrained = replace(pretrained, preprocessing=format_1.preprocessing)
     splits = choose_splits(

@@ -44,6 +44,12 @@ class Progress:
     def warn(self, message: str) -> None:
         self._console.print(message, highlight=False, soft_wrap=True)
 
+    def count(self, what: str, done: int, total: int) -> None:
+        """Show work that comes before the steps."""
+        status = f"{what}: {done:,}/{total:,}"
+        self._bar.update(self._task, description=status, completed=done, total=total)
+        self._log(status, last=done == total)
+
     def update(self, step: int, loss: float, images_per_second: float) -> None:
         now = time.monotonic()
         if self._first is None:  # The first call's time is mostly compilation.
@@ -56,6 +62,9 @@ class Progress:
             f"{timedelta(seconds=round(left))} left"
         )
         self._bar.update(self._task, description=status, completed=step, total=self._steps)
-        if not self._console.is_terminal and (now >= self._next_line or step == self._steps):
+        self._log(status, last=step == self._steps)
+
+    def _log(self, status: str, last: bool) -> None:
+        if not self._console.is_terminal and (last or time.monotonic() >= self._next_line):
             self.say(status)
-            self._next_line = now + SECONDS_BETWEEN_LINES
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields, replace
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 import optax
@@ -15,7 +15,10 @@ from ..models import OPTIONS
 
 OptimiserName = Literal["sgd", "rmsprop", "adamw", "lamb", "lars"]
 # What a user's own optimiser does without.
-OPTIMISER_SETTINGS = ("learning_rate", "warmup", "staircase", "polynomial", "weight_decay", "clip")
+OPTIMISER_SETTINGS = (
+    *("learning_rate", "backbone_factor", "warmup", "staircase", "polynomial"),
+    *("weight_decay", "clip"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +39,14 @@ class Recipe:
 
     optimiser: OptimiserName | optax.GradientTransformation = "adamw"
     learning_rate: float = 1e-3
+    backbone_factor: float = 1.0  # pretrained layers' rate, as a share of the head's
     warmup: float = 0.05  # the share of the run over which the rate rises
     staircase: tuple[float, float] | None = None  # (factor, every so many epochs)
     polynomial: float | None = None  # the power of a decay to zero; without either, a cosine
     weight_decay: float = 0.05  # of kernels only
     clip: float | None = None  # the largest global norm of the gradient
     label_smoothing: float = 0.1
+    class_weights: Literal["balanced"] | None = None  # each class counts the same in the loss
     aux_weight: float = 0.3
     averaging: float | None = None  # the decay of an EMA of the weights
 
@@ -49,6 +54,7 @@ class Recipe:
     accumulate: int = 1  # gradient accumulation: the microbatches in each batch
     norm_group: int | None = None  # so many devices share batch statistics; by default all
     freeze: bool = False  # train the classifier alone
+    train_from: str | None = None  # train this layer and those after it
     train_batch_norm: bool | None = None  # by default, pretrained weights keep their statistics
 
     def __post_init__(self) -> None:
@@ -63,12 +69,21 @@ class Recipe:
                 raise UserError(f"{setting.name} must be {wording}, not {value!r}.")
         if self.staircase and self.polynomial:
             raise UserError("Give the rate a staircase or a polynomial, not both.")
+        if self.freeze and self.train_from:
+            raise UserError("--freeze trains the head alone, and --train-from more. Give one.")
         object.__setattr__(self, "options", dict(self.options))
         object.__setattr__(self, "staircase", self.staircase and tuple(self.staircase))
 
     @property
     def updates_statistics(self) -> bool:
         return not self.freeze if self.train_batch_norm is None else self.train_batch_norm
+
+    @property
+    def fixes_embeddings(self) -> bool:
+        """Whether the head meets each image, or its mirror image, as the same float32 embedding."""
+        fixed_crop = replace(self.augmentation, flip=False) == Augmentation()
+        frozen = self.freeze and not self.updates_statistics
+        return frozen and fixed_crop and self.precision != "float64"
 
     @property
     def custom_optimiser(self) -> bool:
@@ -92,6 +107,8 @@ class Recipe:
             raise UserError("Give the run's length in epochs or in steps, not both.")
         if "epochs" in changes:
             changes["steps"] = None
+        if "train_from" in changes:
+            changes.setdefault("freeze", False)
         if changes.keys() & {"staircase", "polynomial"}:
             changes = {"staircase": None, "polynomial": None} | changes
         changed = replace(self, **changes)
@@ -106,7 +123,7 @@ def _is_valid(value: Any, setting: Field[Any], holds: Callable[[Any], bool]) -> 
 
 def _has_type(value: Any, annotation: Any) -> bool:
     """An int is a float and a list a tuple, but a bool is no number."""
-    if isinstance(annotation, UnionType):
+    if get_origin(annotation) in (Union, UnionType):
         return any(_has_type(value, option) for option in get_args(annotation))
     kind = get_origin(annotation) or annotation
     allowed = {float: int | float, tuple: tuple | list, Literal: str}.get(kind, kind)
@@ -132,6 +149,9 @@ _POSITIVE = (lambda x: 0 < x < math.inf, "above 0")
 _LIMITS: dict[str, Any] = {
     **dict.fromkeys(["image_size", "steps", "batch_size", "accumulate", "norm_group"], _COUNT),
     **dict.fromkeys(["epochs", "learning_rate", "polynomial", "clip", "white"], _POSITIVE),
+    "backbone_factor": _POSITIVE,
+    "class_weights": (lambda x: x == "balanced", "balanced"),
+    "train_from": (bool, "a layer's name"),
     **dict.fromkeys(["freeze", "train_batch_norm"], (lambda _: True, "True or False")),
     **dict.fromkeys(["weight_decay", "aux_weight"], (lambda x: 0 <= x < math.inf, "at least 0")),
     **dict.fromkeys(
@@ -153,9 +173,6 @@ _LIMITS: dict[str, Any] = {
     "augmentation": (lambda _: True, "an Augmentation"),
 }
 
-# `fine_tune`'s rate for all layers. With batch norm in inference mode, the head's ruins them.
-BACKBONE_RATE = 1e-3
-
 _NARROW = {"width": 0.25, "dropout": 0.1}
 _GENTLE = Augmentation(min_area=0.75, max_aspect=1.15)  # no flips: they would spoil writing
 
@@ -170,12 +187,22 @@ RECIPES = {
         batch_size=128,
         learning_rate=3e-3,
     ),
+    "linear_probe": Recipe(
+        augmentation=Augmentation(),
+        epochs=40,
+        batch_size=32,
+        optimiser="sgd",
+        learning_rate=0.03,
+        weight_decay=1e-4,
+        freeze=True,
+    ),
     "fine_tune": Recipe(
         augmentation=Augmentation(min_area=0.6, max_aspect=4 / 3, flip=True),
         epochs=6,
         batch_size=16,
         optimiser="sgd",
         learning_rate=0.01,
+        backbone_factor=0.1,  # with batch norm in inference mode, the head's rate would ruin it
         warmup=0.1,
         weight_decay=1e-4,
         clip=5.0,

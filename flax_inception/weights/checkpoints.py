@@ -100,7 +100,7 @@ def _run_of(folder: epath.Path) -> tuple[int, str | None]:
     if (text := storage.read_whole(folder / DESCRIPTION)) is None:
         return FORMAT, None
     with checked_json(text, str(folder / DESCRIPTION), "format", FORMAT) as fields:
-        return fields["format"], with_checksum(fields)["checksum"]
+        return fields["format"], fields.get("began_as") or with_checksum(fields)["checksum"]
 
 
 def _read(folder: epath.Path, step: int, items: tuple[str, ...]) -> dict[str, Any]:

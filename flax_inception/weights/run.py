@@ -86,6 +86,15 @@ def write_description(folder: epath.Path, description: Description) -> None:
     write_whole(folder / PROVENANCE, provenance)
 
 
+def change_settings(folder: epath.Path, changes: dict[str, Any]) -> None:
+    """Rewrite `run.json`. It keeps its first checksum, by which its checkpoints name it."""
+    file = folder / DESCRIPTION
+    with checked_json(read_whole(file) or b"", str(file), "format", FORMAT) as fields:
+        fields.setdefault("began_as", with_checksum(fields)["checksum"])
+        fields["settings"] |= changes
+    write_whole(file, json.dumps(with_checksum(fields), indent=2).encode())
+
+
 def read_description(folder: epath.Path, *, provenance: bool = True) -> Description:
     """Without `provenance`, it reads `run.json` alone, and `trained_on` is empty."""
     file = folder / DESCRIPTION

@@ -89,7 +89,7 @@ def test_scores_equal_their_definitions(tmp_path):
     assert score.loss == pytest.approx(-np.log(own).mean(), abs=1e-5)
     assert len(score.unreadable) == 1
     per_class = [(i, LABELS[i], sum(truth == i), (rank[truth == i] < 1).mean()) for i in range(4)]
-    assert list(score.per_class) == per_class
+    assert [row[:4] for row in score.per_class] == per_class
 
 
 def test_a_split_is_scored_where_there_is_one_or_on_request(tmp_path):

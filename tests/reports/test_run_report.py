@@ -19,7 +19,7 @@ RECORDS = [
 def report(classes, labels, predictions, photos=None):
     rows, labels = np.arange(len(labels)), np.array(labels)
     scores = ExampleScores(
-        rows, labels, np.array(predictions), np.full(len(rows), 0.9), 1.0 * rows, None
+        rows, labels, np.array(predictions), np.full(len(rows), 0.9), 1.0 * rows, rows >= 0
     )
     pictures = Pictures(photos or np.zeros((len(rows), 4, 4, 1), np.uint8), labels)
     description = Description("lenet", {}, Preprocessing(4), tuple(classes), {"module": "<i>"})

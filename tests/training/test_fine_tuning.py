@@ -7,6 +7,10 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
+from scipy.special import softmax
+from sklearn.metrics import log_loss
+from sklearn.utils.class_weight import compute_sample_weight
 
 from flax_inception.data.datasets import open_dataset
 from flax_inception.errors import UserError
@@ -125,3 +129,35 @@ def test_an_auxiliary_head_is_kept_only_for_classes_in_the_same_order(finished):
         _, variables = first(replace(model, labels=tuple(labels)), aux_heads=True)
         leaves = jax.tree.leaves(variables["params"]["aux"])
         assert [(x == 1).all() for x in leaves if x.shape[-1] == 10] == [kept, kept]
+
+
+def test_training_from_a_layer_keeps_those_before_it_and_the_backbone_is_slower(finished, tmp_path):
+    def moved(**settings):
+        folder, before = tmp_path / str(len(list(tmp_path.iterdir()))), finished.model.variables
+        result = train(out=folder, weights=finished.model, steps=1, train_from="pool", **settings)
+        change = jax.tree.map(np.subtract, result.model.variables["params"], before["params"])
+        return {name: np.asarray(ravel_pytree(layer)[0]) for name, layer in change.items()}
+
+    usual, alike = moved(learning_rate=1.0), moved(learning_rate=1.0, backbone_factor=1.0)
+    assert not usual["conv1"].any() and usual["conv2"].any()
+    np.testing.assert_allclose(usual["conv2"], 0.1 * alike["conv2"], atol=1e-6)
+    np.testing.assert_array_equal(usual["fc"], alike["fc"])
+    for settings, message in [
+        ({"train_from": "conv_2"}, "Did you mean conv2"),
+        ({"train_from": "conv2", "freeze": True}, "Give one"),
+        ({"backbone_factor": 0.5}, "needs --weights, with --no-freeze"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(out=tmp_path / "refused", weights=finished.model, **settings)
+    assert not (tmp_path / "refused").exists()
+
+
+def test_balanced_class_weights_are_scikit_learns():
+    random = np.random.default_rng(0)
+    images, labels = random.integers(0, 256, (50, 8, 8), np.uint8), random.integers(0, 8, 50) % 3
+    recipe = Recipe(class_weights="balanced", label_smoothing=0.0)
+    plan = make_plan("toy", open_dataset((images, labels)), recipe, None, {})
+    labels, logits = plan.dataset.train.strata(), random.normal(size=(len(plan.dataset.train), 3))
+    weights = compute_sample_weight("balanced", labels)
+    loss = plan.create_state(plan.initialise(0)).loss_fn(logits.astype(np.float32), labels, ())
+    assert loss == pytest.approx(log_loss(labels, softmax(logits, 1), sample_weight=weights), 1e-5)

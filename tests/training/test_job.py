@@ -81,7 +81,8 @@ def test_a_finished_run_is_left_as_it_is(finished, tmp_path, monkeypatch):
     ("change", "named"),
     [
         ({"seed": 1}, "seed is 0 there and 1 here"),
-        ({"steps": 30}, "steps is 24 there and 30 here"),
+        ({"steps": 20}, "steps is 24 there and 20 here"),
+        ({"steps": 30, "seed": 1}, "seed is 0 there and 1 here"),
         ({"image_size": 16}, "preprocessing.size is 8 there and 16 here"),
         ({"options": {"aux_heads": True}}, "aux_heads is False there and True here"),
         ({"data": "synthetic", "recipe": "digits", "image_size": 8}, "other data"),

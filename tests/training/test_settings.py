@@ -22,9 +22,9 @@ from flax_inception.training.recipes import RECIPES, Recipe
 
 @pytest.mark.parametrize(
     ("batch", "devices", "accumulate", "expected"),
-    [(64, None, 1, (64, 4)), (6, None, 1, (6, 3)), (7, None, 1, (7, 1)), (12, None, 2, (12, 3))],
+    [(64, None, 1, (64, 1)), (7, None, 1, (7, 1)), (6, 3, 1, (6, 3)), (12, 3, 2, (12, 3))],
 )
-def test_a_cpu_uses_the_most_devices_that_divide_the_batch(batch, devices, accumulate, expected):
+def test_a_cpu_trains_on_one_device_unless_asked(batch, devices, accumulate, expected):
     recipe = Recipe(batch_size=batch, accumulate=accumulate)
     assert fit_to_devices(recipe, devices, chosen=True) == expected
 
@@ -51,7 +51,12 @@ def test_a_recipes_batch_is_rounded_by_a_tenth_at_most(monkeypatch):
         *[{"augmentation": {"flip": True}}, {"options": "wide"}, {"options": {"widht": 1}}],
         *[{"devices": "2"}, {"log_every": 2.5}, {"recipe": {}}, {"model": nn.Dense}],
         *[{"optimiser": "adam"}, {"optimiser": optax.lamb}, {"profile": "yes"}],
-        *[{"log_every": None}, {"checkpoint_every": None}],
+        *[
+            {"log_every": None},
+            {"checkpoint_every": 0},
+            {"class_weights": "even"},
+            {"train_from": 7},
+        ],
     ],
     ids=min,
 )
