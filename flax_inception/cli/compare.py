@@ -30,7 +30,14 @@ def compare(
     labels: bulk.Labels = None,
     white: bulk.White = None,
 ) -> None:
-    """Run a model here and in PyTorch, layer by layer. The exit status is 1 if they differ."""
+    """Check a model against PyTorch, layer by layer.
+
+    The exit status is 1 if they differ.
+
+    \b
+    Example:
+      flax-inception compare inception_v3.tv_in1k cat.jpg
+    """
     from ..compiler import platforms
 
     platforms.setup()

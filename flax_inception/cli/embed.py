@@ -20,7 +20,14 @@ def embed(
     labels: bulk.Labels = None,
     white: bulk.White = None,
 ) -> None:
-    """Write each image's path, and the features that the model's last layer reads."""
+    """Write each image's embedding to a file.
+
+    That is the features which the model's last layer reads.
+
+    \b
+    Example:
+      flax-inception embed inception_v3.tv_in1k holiday/ --out features.npz
+    """
     bulk.check_output(out, ".npz", ".csv")
 
     from ..compiler import platforms

@@ -39,7 +39,14 @@ def evaluate(
     labels: bulk.Labels = None,
     white: bulk.White = None,
 ) -> None:
-    """Score a model on the data's held-out split, or on all of it if it has none."""
+    """Score a model on labelled images.
+
+    It takes the data's held-out split, or all of it if it has none.
+
+    \b
+    Example:
+      flax-inception evaluate runs/pets pets/
+    """
     from ..compiler import platforms
 
     platforms.setup()

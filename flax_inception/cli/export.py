@@ -29,7 +29,12 @@ def export(
         ),
     ] = False,
 ) -> None:
-    """Write a model as a file that other software runs."""
+    """Write a model as ONNX, StableHLO or a state dict.
+
+    \b
+    Example:
+      flax-inception export inception_v3.tv_in1k --format onnx --out v3.onnx
+    """
     source, target = Path(model).expanduser(), out.expanduser()
     if source.is_file() and target.is_file() and target.samefile(source):
         raise UserError(f"{out} is the model itself. Give --out another name.")

@@ -52,7 +52,12 @@ def fid(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the scores as one JSON line.")] = False,
 ) -> None:
-    """Score generated images: FID, sFID, KID, Inception Score, precision, recall and more."""
+    """Score generated images: FID and its relatives.
+
+    \b
+    Example:
+      flax-inception fid samples/ photos/ --metrics fid,kid,is
+    """
     from ..compiler import platforms
 
     platforms.setup()

@@ -45,7 +45,12 @@ def predict(
     labels: bulk.Labels = None,
     white: bulk.White = None,
 ) -> None:
-    """Name what is in each image."""
+    """Classify images, and draw their Grad-CAM.
+
+    \b
+    Example:
+      flax-inception predict inception_v3.tv_in1k cat.jpg holiday/ --top 3
+    """
     bulk.check_output(csv, ".csv")
     bulk.check_output(explain, ".png", ".svg", ".pdf")
     if not explain and (target, layer) != (None, None):

@@ -32,7 +32,12 @@ def summary(
         str | None, Option(metavar="NAME", help="Draw only this block in the diagram.")
     ] = None,
 ) -> None:
-    """Count each stage's parameters and multiply-adds (MACs), draw and compare networks."""
+    """Count parameters and multiply-adds, and draw networks.
+
+    \b
+    Example:
+      flax-inception summary googlenet vgg16
+    """
     for picture in (plot, diagram):
         check_output(picture, ".png", ".svg", ".pdf")
     if block is not None and not diagram:

@@ -97,7 +97,15 @@ def train(
     processes: Annotated[Count, _option("The number of processes in the job.")] = None,
     process_id: Annotated[Count, _option("This process's place, from 0.", "I")] = None,
 ) -> None:
-    """Train or fine-tune a network. The same command resumes a run that was stopped."""
+    """Train or fine-tune a network.
+
+    The same command resumes a run that was stopped.
+
+    \b
+    Examples:
+      flax-inception train --model lenet --data digits
+      flax-inception train --weights inception_v3.tv_in1k --data photos/
+    """
     arguments = dict(locals())  # all but these few go to `train` under their own names
     options = {name: arguments.pop(name) for name in ("aux_heads", "width", "dropout")}
     cluster = [arguments.pop(name) for name in ("coordinator", "processes", "process_id")]

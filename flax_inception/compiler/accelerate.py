@@ -34,11 +34,17 @@ class _StatefulError(Exception):
 
 
 def accelerate(function: Callable[P, T]) -> Callable[P, T]:
-    """A function with the same results and gradients, whose convolutional layers run faster.
+    """Compile a function's convolutional layers to faster kernels, with their gradients.
 
-    It takes any function that `jax.jit` does. Arguments that are not arrays are static. Weights
-    that are arguments of the surrounding `jit` are packed at each call, and other weights once.
+    Weights that are arguments of the surrounding `jit` are packed at each call, and others once.
 
+    Args:
+        function: any that `jax.jit` takes. Its arguments that are not arrays are static.
+
+    Returns:
+        A function with the same results and gradients, for `jit`, `grad`, `pmap` or `shard_map`.
+
+    Example:
         fast = jax.jit(fi.accelerate(net.apply))
         logits = fast(variables, images)
     """

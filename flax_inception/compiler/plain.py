@@ -13,7 +13,7 @@ def plain() -> AbstractContextManager[None]:
 
     Example:
         with fi.plain():
-            reference = fast(variables, images)
+            reference = jax.jit(fi.accelerate(net.apply))(variables, images)
     """
     return _plain(True)
 

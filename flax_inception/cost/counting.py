@@ -1,5 +1,7 @@
 """The cost of a module, in total and layer by layer."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -35,10 +37,17 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Cost:
-    """What one example costs. Both `layers` and `stages` add up to the totals.
+    """What `count` returns: the cost of one example. A notebook shows it as a table.
 
-    `layers` has a row for each innermost module; `stages` has one for each direct child, with all
-    that it contains. What a module computes outside its children gets a row under its own name.
+    Attributes:
+        params: the number of parameters.
+        macs: the multiply-adds.
+        layers: a row for each innermost module, with `name`, `shape`, `params`, `macs` and `flops`.
+            What a module computes outside its children gets a row under its own name.
+        stages: a row for each direct child. Either table adds up to the totals.
+
+    Example:
+        costliest = max(fi.count(net, (224, 224, 3)).layers, key=lambda layer: layer.macs)
     """
 
     params: int

@@ -40,14 +40,26 @@ def draw(seed: int, start: int, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The default changes nothing: training then sees the evaluation crop."""
+    """Random changes to the training images. By default, training sees the evaluation crop.
 
-    min_area: float = 1.0  # a crop covers from this share of the picture to all of it
-    max_aspect: float = 1.0  # and its width over its height is between this and its inverse
-    flip: bool = False  # mirror half of the images
-    photometric: float = 0.0  # brightness, contrast and saturation each change by up to this share
-    shift: int = 0  # move by up to this many pixels each way, filling with black
-    erase: float = 0.0  # the chance of a grey rectangle over 2% to 33% of the image
+    Args:
+        min_area: a random resized crop covers from this share of the picture to all of it.
+        max_aspect: its width over its height is between this and its inverse.
+        flip: mirror half of the images.
+        photometric: brightness, contrast and saturation each change by up to this share.
+        shift: move by up to this many pixels each way, filling with black.
+        erase: the chance of a grey rectangle over 2% to 33% of the image.
+
+    Example:
+        recipe = fi.Recipe(augmentation=fi.Augmentation(min_area=0.5, flip=True))
+    """
+
+    min_area: float = 1.0
+    max_aspect: float = 1.0
+    flip: bool = False
+    photometric: float = 0.0
+    shift: int = 0
+    erase: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("min_area", "max_aspect", "photometric", "erase"):

@@ -21,7 +21,16 @@ SMALL = 64  # the largest side of "small images"
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Use its `train` and `held_out`. No image is read before one of them needs its content."""
+    """Labelled images, from `open_dataset`. None is read before a split needs its content.
+
+    Attributes:
+        classes: their names, in the order of the labels.
+        train, held_out: the splits. Each has a length, and `picture(i)`.
+
+    Example:
+        data = fi.open_dataset("digits")
+        print(data.classes, len(data.train), len(data.held_out))
+    """
 
     classes: tuple[str, ...]
     examples: Source  # the data's own training split, or all of it
@@ -50,7 +59,14 @@ class Dataset:
         return (HELD_OUT, *self.tuning) if self.test is None else self.tuning
 
     def for_tuning(self, fraction: float = 0.1) -> "Dataset":
-        """Hold out part of the training split, so that settings are not chosen on the test."""
+        """Validate on a part of the training split, so that settings are not chosen on the test.
+
+        Args:
+            fraction: the share of `train` that becomes the new data set's `held_out`.
+
+        Example:
+            validation = fi.open_dataset("digits").for_tuning(0.1).held_out
+        """
         if not (isinstance(fraction, Real) and 0 < fraction < 1):
             raise UserError(f"The share to hold out must lie between 0 and 1, not {fraction!r}.")
         return replace(self, tuning=(*self.tuning, float(fraction)))

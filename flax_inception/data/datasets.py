@@ -30,7 +30,7 @@ def open_dataset(data: Data) -> Dataset:
         A data set with `classes`, `train` and `held_out`.
 
     Example:
-        >>> fi.open_dataset("labels.csv").classes
+        fi.open_dataset("labels.csv").classes
     """
     if isinstance(data, Dataset):
         return data

@@ -27,7 +27,14 @@ _loading = threading.Lock()  # a user's lazy image may stand twice in one list
 
 
 class UnreadableImage(UserError):
-    """An image that cannot be decoded. The others in its batch are unharmed."""
+    """An image that cannot be decoded. The others in its batch are unharmed.
+
+    Example:
+        try:
+            model.predict(b"not an image")
+        except fi.UnreadableImage as error:
+            print(error)
+    """
 
 
 def decode(

@@ -20,12 +20,19 @@ EXACT_ASPECT = 16
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the short side to `size / crop_fraction`, crop the centre, and normalise.
+    """How a picture becomes a network's input: resize the short side, crop the centre, normalise.
 
-    `mean` and `std` apply to values in [0, 1], one for each channel. One channel means grey and
-    three mean RGB; with any other number, a picture must have exactly those, and none is alpha.
-    With `bgr` the network takes blue first, and `mean` and `std` are in that order.
-    `white` is the stored value that means white in images deeper than 8 bits.
+    Args:
+        size: the side of the crop.
+        crop_fraction: timm's `crop_pct`. The short side is resized to `size / crop_fraction`.
+        interpolation: the filter, such as "bilinear" or "bicubic".
+        mean, std: for values in [0, 1], one for each channel. One channel means grey and three
+            mean RGB; with any other number, a picture must have exactly those, and none is alpha.
+        bgr: the network takes blue first, and `mean` and `std` are in that order.
+        white: the stored value that means white in images deeper than 8 bits.
+
+    Example:
+        steps = fi.Preprocessing(224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     """
 
     size: int
@@ -84,12 +91,26 @@ class Preprocessing:
         return decode_bands(picture, len(self.mean), shrink, self.white)
 
     def crop(self, picture: Picture) -> np.ndarray:
-        """The centre of the resized picture, as uint8 [H, W, C]."""
+        """The centre of the resized picture, as uint8 [H, W, C].
+
+        Args:
+            picture: a path, a file's bytes, a PIL image or a uint8 array.
+
+        Example:
+            pixels = model.preprocessing.crop("cat.jpg")
+        """
         image = self.decode(picture, self.shrink)
         return self.pixels(self.windows(image, self.short_side, self.size, [(0.5, 0.5)])[0])
 
     def normalise(self, images: Any) -> Any:
-        """uint8 [..., H, W, C] crops, of NumPy or JAX, as the float32 that the network takes."""
+        """Crops as the float32 that the network takes. It also works under `jit`.
+
+        Args:
+            images: uint8 [..., H, W, C], of NumPy or JAX.
+
+        Example:
+            batch = model.preprocessing.normalise(model.preprocessing.crop("cat.jpg")[None])
+        """
         # Whole rows, since NumPy is several times slower at broadcasting three values.
         mean, std = np.array([[self.mean], [self.std]], np.float32).repeat(images.shape[-2], 1)
         values = (images[..., ::-1] if self.bgr else images).astype(np.float32)

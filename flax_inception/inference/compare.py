@@ -1,5 +1,7 @@
 """Running a model and its PyTorch reference on the same input, and comparing every layer."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import chain

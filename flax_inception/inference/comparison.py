@@ -26,11 +26,22 @@ Rows = tuple[LayerError, ...]
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found. Print it, or test `agrees`.
+    """What `compare` returns. It prints as a table, and is true if everything agrees.
 
-    `layers` has each layer that both frameworks name, in the order of the computation. With
-    `train=True`, `training` has their outputs in training mode, `statistics` the running statistics
-    after that pass, and `gradients` those of the parameters, from the last layer to the first.
+    Each row has a `name`, a `shape`, and the `absolute` and `relative` errors.
+
+    Attributes:
+        layers: a row for each layer that both frameworks name, in the order of the computation.
+        precision, tolerance: those of `layers`.
+        preprocessing_stated: whether the model knows its image size and normalisation.
+        training: with `train=True`, rows for the layers' outputs in training mode.
+        statistics: for the running statistics after that pass.
+        gradients: for the parameters' gradients, from the last layer to the first.
+        training_tolerance: that of those three.
+
+    Example:
+        comparison = fi.compare(fi.from_torch(module), module)
+        assert comparison.agrees, comparison.first_divergence
     """
 
     layers: Rows
@@ -44,10 +55,12 @@ class Comparison:
 
     @property
     def first_divergence(self) -> LayerError | None:
+        """The first row past its tolerance, or None."""
         return next((row for _, row, _ in self._divergences()), None)
 
     @property
     def agrees(self) -> bool:
+        """Whether every row is within its tolerance."""
         return self.first_divergence is None
 
     def __bool__(self) -> bool:

@@ -1,5 +1,7 @@
 """Several models that answer as one."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
@@ -13,7 +15,15 @@ from .model import Model
 
 
 class Ensemble(Classifier):
-    """Averages its models' probabilities. Each sees the pictures with its own preprocessing."""
+    """Several models that predict and evaluate as one, by averaging their probabilities.
+
+    Args:
+        models: `Model`s with the same classes. Each uses its own preprocessing.
+
+    Example:
+        tags = ["inception_v3.tv_in1k", "inception_v4.tf_in1k"]
+        fi.Ensemble(map(fi.load, tags)).predict(["cat.jpg"], crops=10)
+    """
 
     def __init__(self, models: Iterable[Model]) -> None:
         self.models = tuple(models)
@@ -27,6 +37,7 @@ class Ensemble(Classifier):
 
     @property
     def channels(self) -> int:
+        """The most input channels that a member takes."""
         return max(model.channels for model in self.models)
 
     def _all_logits(self, request: Request) -> Iterator[bulk.Outputs]:

@@ -1,5 +1,7 @@
 """Where a network saw a class: Grad-CAM (arXiv:1610.02391), and CAM (arXiv:1512.04150)."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial

@@ -1,5 +1,7 @@
 """A model as a file that runs without this package."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Callable

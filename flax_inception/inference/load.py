@@ -1,5 +1,7 @@
 """Opening a model from wherever it is stored, and moving it to and from PyTorch."""
 
+from __future__ import annotations
+
 import difflib
 import os
 from collections.abc import Mapping
@@ -98,7 +100,13 @@ def from_torch(
 
 
 def to_torch(model: Model) -> Any:
-    """`model` as a `torch.nn.Module` in evaluation mode, with a copy of its weights.
+    """Convert a model to PyTorch.
+
+    Args:
+        model: a `Model`, of an architecture that has a PyTorch reference.
+
+    Returns:
+        A `torch.nn.Module` in evaluation mode, with a copy of the weights.
 
     Example:
         module = fi.to_torch(fi.load("runs/pets"))

@@ -1,5 +1,7 @@
 """A network with its weights, its labels and its preprocessing."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -40,7 +42,22 @@ STORED_FIELDS = {each.name for each in fields(StoredModel)} - {"architecture", "
 
 @dataclass(frozen=True, eq=False)
 class Model(Classifier):
-    """What `load` returns. It never changes: `dataclasses.replace` makes a different one."""
+    """A network with its weights, labels and preprocessing. `load` and `from_torch` make one.
+
+    It never changes: `dataclasses.replace` makes a different one.
+
+    Attributes:
+        module: the Flax Linen module.
+        variables: its parameters and batch statistics, as `module.apply` takes them.
+        preprocessing: how a picture becomes its input.
+        labels, wordnet_ids: one for each class. The ids may be None.
+        batches_tracked: PyTorch's `num_batches_tracked`, kept for the way back.
+        trained_on: digests of the images that it learned from, which no score counts.
+
+    Example:
+        model = fi.load("inception_v3.tv_in1k")
+        logits = model.module.apply(model.variables, model.preprocess("cat.jpg"))
+    """
 
     module: nn.Module
     variables: dict[str, Any] = field(repr=False)
@@ -64,7 +81,7 @@ class Model(Classifier):
         )
 
     @classmethod
-    def from_stored(cls, stored: StoredModel, module: nn.Module | None = None) -> "Model":
+    def from_stored(cls, stored: StoredModel, module: nn.Module | None = None) -> Model:
         """The model, once its module, variables, labels and preprocessing are seen to agree."""
         if module is None:
             if stored.architecture is None:
@@ -85,6 +102,7 @@ class Model(Classifier):
 
     @property
     def channels(self) -> int:
+        """The number of input channels."""
         return self.preprocessing.shape[2]
 
     @cached_property
@@ -93,25 +111,52 @@ class Model(Classifier):
         return find_layers(self.module, self.variables, self.preprocessing.shape)
 
     def to_stored(self) -> StoredModel:
+        """The model as plain data, which the file formats write."""
         architecture, options = models.describe(self.module)
         parts = {name: getattr(self, name) for name in STORED_FIELDS}
         return StoredModel(architecture, options, **parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `load` opens. It replaces only another of our model files."""
+        """Write one safetensors file that `load` opens, with the labels and preprocessing.
+
+        Args:
+            path: the file. Only an earlier model file of this package is replaced.
+
+        Example:
+            model.save("model.safetensors")
+        """
         write_file(path, self.to_stored())
 
     def preprocess(self, images: Images) -> np.ndarray:
-        """The network's input for these pictures, as float32 [N, H, W, C]."""
+        """Decode, resize, crop and normalise pictures.
+
+        Args:
+            images: as in `predict`.
+
+        Returns:
+            The network's input, as float32 [N, H, W, C].
+
+        Example:
+            batch = model.preprocess(["cat.jpg"])
+        """
         return self._batch(as_source(images, self.channels), bulk.refuse)
 
     def compile(
         self, precision: Precision = "float32", calibration: Images | None = None
     ) -> Callable[[Any], jax.Array]:
-        """A compiled function from any number of preprocessed images to their logits.
+        """Compile the network for serving, with batch norm folded and the weights packed.
 
-        int8 takes its ranges from `calibration`, a few dozen typical pictures or their preprocessed
-        batch, or else from batch norm's statistics.
+        Args:
+            precision: "float32", "bfloat16" or "int8".
+            calibration: for int8's ranges, a few dozen typical pictures or their preprocessed
+                batch. By default the ranges come from batch norm's statistics.
+
+        Returns:
+            A function from a preprocessed batch of any size to float32 [N, classes] logits.
+
+        Example:
+            run = model.compile("bfloat16")
+            logits = run(model.preprocess(["cat.jpg"]))
         """
         run = self._function("logits", precision, calibration)
 
@@ -124,13 +169,35 @@ class Model(Classifier):
     def logits(
         self, images: Images, *, precision: Precision = "float32", calibration: Images | None = None
     ) -> np.ndarray:
-        """[N, classes]."""
+        """Run the network on pictures.
+
+        Args:
+            images: as in `predict`.
+            precision, calibration: as in `compile`.
+
+        Returns:
+            The logits, as float32 [N, classes].
+
+        Example:
+            classes = model.logits("holiday/").argmax(1)
+        """
         return self._gather("logits", images, precision, calibration)
 
     def embed(
         self, images: Images, *, precision: Precision = "float32", calibration: Images | None = None
     ) -> np.ndarray:
-        """The features that the last dense layer reads, as [N, features]."""
+        """The embeddings of pictures: the features that the last dense layer reads.
+
+        Args:
+            images: as in `predict`.
+            precision, calibration: as in `compile`.
+
+        Returns:
+            A float32 array of [N, features].
+
+        Example:
+            embeddings = model.embed("holiday/")
+        """
         return self._gather("embedding", images, precision, calibration)
 
     def features(

@@ -31,20 +31,20 @@ class Score:
     """What `evaluate` returns. Shares are fractions from 0 to 1.
 
     Attributes:
-        count: The readable images that were scored.
-        top1, top5: The share whose class came first, and among the first five.
-        loss: The mean cross-entropy.
-        balanced_accuracy: The mean recall of the classes that had images.
-        precision, recall, f1: Macro averages, as scikit-learn's: over the classes that had
+        count: the readable images that were scored.
+        top1, top5: the share whose class came first, and among the first five.
+        loss: the mean cross-entropy.
+        balanced_accuracy: the mean recall of the classes that had images.
+        precision, recall, f1: macro averages, as scikit-learn's: over the classes that had
             images or were predicted.
-        per_class: The scores of each class that had images.
-        confusion: The confusion matrix's cells that are not 0, as (true, predicted, count).
-        num_classes: The model's.
-        unreadable: The files that were left out, each with the cause.
-        left_out: How many images were not scored, because training had them.
+        per_class: the scores of each class that had images.
+        confusion: the confusion matrix's cells that are not 0, as (true, predicted, count).
+        num_classes: the model's.
+        unreadable: the files that were left out, each with the cause.
+        left_out: how many images were not scored, because training had them.
 
     Example:
-        >>> model.evaluate("pets").confusion_matrix
+        model.evaluate("pets").confusion_matrix
     """
 
     count: int

@@ -52,8 +52,20 @@ def current() -> BatchAxis:
 def across_devices(
     name: str | None, groups: Sequence[Sequence[int]] | None = None
 ) -> AbstractContextManager[None]:
-    """Make batch norm and dropout treat the shares along the mapped axis `name` as one batch.
+    """A context for synchronised batch norm under `pmap` or `shard_map`.
 
-    With `groups` of device indices, each group takes its own batch statistics.
+    Batch norm takes its statistics over the global batch, and dropout draws by an example's place
+    in it, so the result does not depend on the number of devices. `train_step` does this itself.
+
+    Args:
+        name: the mapped axis that splits the batch, or None for no such axis.
+        groups: lists of device indices, each with batch statistics of its own.
+
+    Example:
+        def forward(variables, images, key):
+            with fi.across_devices("batch"):
+                return net.apply(variables, images, True, rngs={"dropout": key}, mutable=True)
+
+        step = jax.pmap(forward, "batch", in_axes=(None, 0, None))
     """
     return _current(BatchAxis(name, tuple(map(tuple, groups)) if groups else None))

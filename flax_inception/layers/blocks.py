@@ -31,28 +31,66 @@ Branch = tuple[Unit, ...]
 def conv(
     features: int, kernel: int | Pair = 1, stride: int = 1, padding: Padding | None = None
 ) -> Branch:
-    """One convolution. The default padding keeps the size at stride 1."""
+    """A branch of one convolution. `+` puts branches in a row, and `Stack` runs one.
+
+    Args:
+        features, kernel, stride, padding: as in `Conv`.
+
+    Example:
+        branch = fi.conv(64) + fi.conv(96, 3)
+    """
     return (Unit(features, kernel, stride, padding),)
 
 
 def bottleneck(reduce: int, features: int, kernel: int | Pair = 3) -> Branch:
-    """A 1x1 down to `reduce` channels, so that the larger kernel after it reads only those."""
+    """A branch: a 1x1 that cuts the channels, so that the larger kernel after it reads fewer.
+
+    Args:
+        reduce: the 1x1's output channels.
+        features, kernel: those of the larger convolution.
+
+    Example:
+        fi.count(fi.Stack(fi.bottleneck(16, 32, kernel=5)), (28, 28, 192)).macs  # 12,443,648
+    """
     return conv(reduce) + conv(features, kernel)
 
 
 def two_threes(middle: int, features: int) -> Branch:
-    """Two 3x3, which see as far as one 5x5 with 18 weights for its 25."""
+    """A branch: two 3x3, which see as far as one 5x5 with 18 weights for its 25.
+
+    Args:
+        middle, features: the output channels of the first and of the second.
+
+    Example:
+        branch = fi.conv(64) + fi.two_threes(96, 96)
+    """
     return conv(middle, 3) + conv(features, 3)
 
 
 def asymmetric(n: int, middle: int, features: int, rows_first: bool = True) -> Branch:
-    """A 1 x n, then an n x 1: they see as far as one n x n with 2n weights for its n²."""
+    """A branch: a 1 x n, then an n x 1, which see as far as one n x n with 2n weights for its n².
+
+    Args:
+        n: the kernels' length.
+        middle, features: the output channels of the first and of the second.
+        rows_first: False puts the n x 1 first.
+
+    Example:
+        branch = fi.conv(128) + fi.asymmetric(7, 128, 192)
+    """
     first, second = ((1, n), (n, 1)) if rows_first else ((n, 1), (1, n))
     return conv(middle, first) + conv(features, second)
 
 
 def halve(features: int) -> Branch:
-    """The unpadded 3x3 of stride 2 that ends each branch of a grid reduction."""
+    """A branch: the unpadded 3x3 of stride 2 that ends each branch of a `GridReduction`.
+
+    Args:
+        features: its output channels.
+
+    Example:
+        branch = fi.bottleneck(64, 96) + fi.halve(96)
+    """
     return conv(features, 3, 2, 0)
 
 
@@ -68,7 +106,15 @@ def build_all(branches: Sequence[Branch], norm: BatchNorm | None) -> Iterator[li
 
 
 class Stack(Chain):
-    """One branch as a module of its own."""
+    """One branch as a Flax module, called as `stack(x, train)`.
+
+    Args:
+        branch: from `conv`, `bottleneck`, `two_threes`, `asymmetric` and `halve`, joined by `+`.
+        norm: a `BatchNorm` for each convolution, in place of its bias.
+
+    Example:
+        stem = fi.Stack(fi.halve(32) + fi.two_threes(32, 64), fi.BatchNorm())
+    """
 
     branch: Branch
     norm: BatchNorm | None = None
@@ -78,7 +124,15 @@ class Stack(Chain):
 
 
 class GridReduction(Block):
-    """Halves the grid without squeezing the features: branches that `halve`, beside a max-pool."""
+    """Halves the grid without squeezing the features: branches that `halve`, beside a max-pool.
+
+    Args:
+        convolutions: the branches, each of which ends in `halve`.
+        norm: a `BatchNorm` for each convolution, in place of its bias.
+
+    Example:
+        block = fi.GridReduction((fi.halve(384), fi.bottleneck(64, 96) + fi.halve(96)))
+    """
 
     convolutions: Sequence[Branch]
     norm: BatchNorm | None = None
@@ -89,9 +143,16 @@ class GridReduction(Block):
 
 
 class ScaledResidual(nn.Module):
-    """Joins the branches, restores the input's channels with a linear 1x1, and adds the input.
+    """Inception-ResNet's block: the input, plus a scaled linear 1x1 of the joined branches.
 
-    A `scale` of 0.1 to 0.3 on the residual keeps a deep, wide network from dying early in training.
+    Args:
+        convolutions: the branches.
+        scale: 0.1 to 0.3 keeps a deep, wide network from dying early in training.
+        norm: a `BatchNorm` for each convolution of the branches, in place of its bias.
+        relu: whether one follows the sum.
+
+    Example:
+        block = fi.ScaledResidual((fi.conv(32), fi.bottleneck(32, 32)), 0.17, fi.BatchNorm())
     """
 
     convolutions: Sequence[Branch]

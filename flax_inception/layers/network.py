@@ -13,9 +13,22 @@ from .wiring import Chain, run_chain
 
 
 class Network(Chain):
-    """An image classifier: the layers that a subclass lists, then a dense layer to the classes.
+    """The base of every architecture: the layers that a subclass lists, then a dense layer.
 
-    It computes in the type of its images, and returns logits in at least float32.
+    It is called as `net(images, train=False)` on [N, H, W, C] floats, computes in their type, and
+    returns logits in at least float32.
+
+    Args:
+        num_classes: the number of logits.
+
+    Example:
+        class Mine(fi.Network):
+            def layers(self):
+                yield fi.Conv(32, 3, stride=2, norm=fi.BatchNorm(), name="stem")
+                yield fi.InceptionBlock(16, (16, 32), (4, 8), 8, name="block")
+                yield lambda x, train: x.mean((1, 2))
+
+        print(fi.count(Mine(num_classes=10), (8, 8, 3)))
     """
 
     num_classes: int = 1000

@@ -83,7 +83,7 @@ def activations(
         The outputs by name. With `mutable`, a pair of those and the updated collections.
 
     Example:
-        block = jax.jit(lambda v, x: fi.activations(net, v, x)["inception4a"])(variables, images)
+        block = jax.jit(lambda v, x: fi.activations(net, v, x)["Mixed_6e"])(variables, images)
     """
     asked = [mutable] if isinstance(mutable, str) else mutable or ()
     state = dict(module.apply(variables, images, mutable=[COLLECTION, *asked], **options)[1])

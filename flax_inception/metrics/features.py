@@ -1,5 +1,7 @@
 """The 2015 Inception network, from images to the features that the metrics read."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """Scoring a set of generated images, with one pass over each set for all the metrics."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -66,9 +68,10 @@ def generative_metrics(
     precision: Precision = "float32",
     save_stats: str | os.PathLike[str] | None = None,
 ) -> dict[str, float]:
-    """Several metrics from one pass over the images. The other arguments are as in `fid`.
+    """Several metrics from one pass over the images.
 
     Args:
+        samples, reference, weights, resize, value_range, precision: as in `fid`.
         metrics: any of "fid", "sfid", "kid", "is", "precision", "recall", "density" and
             "coverage", as a list or with commas. Only "is" needs no reference.
         save_stats: an .npz file to write, which then stands for `samples` in FID, sFID and

@@ -1,5 +1,7 @@
 """What the metrics need to know of one set of images, gathered a batch at a time."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -73,10 +75,14 @@ class FIDStatistics:
         self._rows: dict[str, list[np.ndarray]] = {n.feature: [] for n in needs if not n.moments}
 
     def update(self, features: Features, mask: Any = None) -> None:
-        """Add a batch of `FIDFeatures`' results, with any leading axes and any sharding.
+        """Add a batch. Of an array that spans hosts, each host takes its own images, each once.
 
-        `mask` has those axes, and is false for padding. Of an array that spans several hosts, each
-        host takes its own images, and each image counts once however often it is replicated.
+        Args:
+            features: what `FIDFeatures` returned, with any leading axes and any sharding.
+            mask: has those axes, and is false for padding.
+
+        Example:
+            statistics.update(features(images), mask=np.arange(len(images)) < 1)
         """
         batch = {
             name: hosts.own_rows(_checked(features, name), mask)
@@ -90,21 +96,39 @@ class FIDStatistics:
         if self.count // BLOCK > before // BLOCK:
             self._flush()
 
-    def merge(self, other: "FIDStatistics") -> None:
-        """Add the images of `other`, which has the same settings and metrics."""
+    def merge(self, other: FIDStatistics) -> None:
+        """Add the images of another accumulator.
+
+        Args:
+            other: `FIDStatistics` with the same settings and metrics.
+
+        Example:
+            fi.FIDStatistics(features).merge(statistics)
+        """
         if not isinstance(other, FIDStatistics) or set(other.metrics) != set(self.metrics):
             raise UserError(f"Only a FIDStatistics for {', '.join(self.metrics)} merges into this.")
         self._add(other.summary())
 
-    def across_hosts(self) -> "FIDStatistics":
-        """New statistics of every host's images. All hosts call it, and all get the same."""
+    def across_hosts(self) -> FIDStatistics:
+        """New statistics of every host's images. All hosts call it, and all get the same.
+
+        Example:
+            total = statistics.across_hosts()
+        """
         total = FIDStatistics(self.settings, self.metrics)
         for summary in hosts.each_summary(self.summary()):
             total._add(summary)
         return total
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an .npz file that stands for these images, here and in pytorch-fid."""
+        """Write statistics that stand for these images, here and in pytorch-fid.
+
+        Args:
+            path: an .npz file. Only earlier statistics of this package are replaced.
+
+        Example:
+            statistics.save("reference.npz")
+        """
         if self.count < 2:
             raise UserError(f"Statistics need at least 2 images, and these have {self.count}.")
         write_summary(path, self.summary())

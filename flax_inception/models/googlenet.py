@@ -43,7 +43,18 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class InceptionBlock(Block):
-    """Four views of one input, with a 1x1 bottleneck before each costly one (Figure 2b)."""
+    """Four views of one input, with a 1x1 bottleneck before each costly one (Figure 2b).
+
+    Args:
+        ones: the 1x1 branch's channels.
+        threes, fives: (bottleneck, output) channels of the 3x3 and of the 5x5 branch.
+        pool: the channels of the 1x1 after the max-pool.
+        norm: a `BatchNorm` for each convolution, in place of its bias.
+        large_kernel: the side of the "5x5", which is 3 in torchvision.
+
+    Example:
+        fi.count(fi.InceptionBlock(64, (96, 128), (16, 32), 32), (28, 28, 192)).macs  # 128,049,152
+    """
 
     ones: int
     threes: tuple[int, int]
@@ -60,7 +71,15 @@ class InceptionBlock(Block):
 
 
 class NaiveInceptionBlock(Block):
-    """The block without bottlenecks (Figure 2a). Its pool keeps all channels, or `pool` of them."""
+    """The Inception block without bottlenecks (Figure 2a).
+
+    Args:
+        ones, threes, fives: the channels of the 1x1, the 3x3 and the 5x5.
+        pool: those of a 1x1 after the max-pool. By default the pool passes on every channel.
+
+    Example:
+        block = fi.NaiveInceptionBlock(64, 128, 32)
+    """
 
     ones: int
     threes: int
@@ -109,8 +128,16 @@ def transform_input(x: Array, train: bool) -> Array:
 class GoogLeNet(Network):
     """The paper's network: a stem, nine Inception blocks in three stages, and a pooled head.
 
-    `width` multiplies every channel count. `small_images` suits 8 to 64 pixels: the stem opens with
-    a 3x3 of stride 1, and pools only until the grid is at most 16x16.
+    Args:
+        num_classes: the number of logits.
+        aux_heads: adds the two auxiliary classifiers, which sow `aux_logits` in training.
+        dropout, aux_dropout: the rates in the head, and in those classifiers.
+        width: multiplies every channel count.
+        small_images: for 8 to 64 pixels. The stem opens with a 3x3 of stride 1, and pools only
+            until the grid is at most 16x16.
+
+    Example:
+        net = fi.GoogLeNet(num_classes=10, width=0.5, small_images=True)
     """
 
     aux_heads: bool = False

@@ -1,5 +1,7 @@
 """A picture of a network's blocks and branches, with their shapes."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """The picture that `predict --explain` draws: photo, Grad-CAM and top classes, a row each."""
 
+from __future__ import annotations
+
 import os
 import unicodedata
 from collections.abc import Sequence

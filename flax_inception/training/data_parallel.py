@@ -28,8 +28,8 @@ class DataParallel:
     States and results are replicated, and batches are sharded. No call waits for the devices.
 
     Example:
-        >>> state = parallel.replicate(state)
-        >>> state, metrics, _ = parallel.train_step(state, parallel.shard((images, labels)))
+        state = parallel.replicate(state)
+        state, metrics, _ = parallel.train_step(state, parallel.shard((images, labels)))
     """
 
     def __init__(

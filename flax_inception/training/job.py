@@ -43,13 +43,13 @@ class TrainingResult(Score):
     """What `train` returns: the final model's held-out scores, as `evaluate` gives them, and more.
 
     Attributes:
-        model: The final model.
-        folder: The run folder.
-        history: The records of `metrics.jsonl`, one for each logged step. Of several processes,
+        model: the final model.
+        folder: the run folder.
+        history: the records of `metrics.jsonl`, one for each logged step. Of several processes,
             the first has them.
 
     Example:
-        >>> [(row["step"], row["loss"]) for row in fi.train("lenet", "digits").history]
+        [(row["step"], row["loss"]) for row in fi.train("lenet", "digits").history]
     """
 
     model: Model
@@ -79,21 +79,21 @@ def train(
     After SIGTERM or Ctrl-C it saves, then raises `SystemExit` or `KeyboardInterrupt`.
 
     Args:
-        model: An architecture's name, or any Flax module from images to logits.
+        model: an architecture's name, or any Flax module from images to logits.
         data: `digits`, `synthetic`, `tfds:NAME`, a folder, a CSV file, a pair of uint8 images and
             their labels, or a `Dataset`.
-        out: The run folder; by default `runs/MODEL-DATA`.
-        recipe: A recipe or its name; by default one that suits the data.
-        weights: A tag, run, weights file or `Model` to fine-tune.
-        devices: How many of this host's devices to use.
-        log_every: Steps between logged metrics.
-        evaluate_every: Steps between evaluations; by default as suits the run's length.
-        checkpoint_every: Steps between checkpoints, besides those at evaluations; by default 1,000.
+        out: the run folder; by default `runs/MODEL-DATA`.
+        recipe: a recipe or its name; by default one that suits the data.
+        weights: a tag, run, weights file or `Model` to fine-tune.
+        devices: how many of this host's devices to use.
+        log_every: steps between logged metrics.
+        evaluate_every: steps between evaluations; by default as suits the run's length.
+        checkpoint_every: steps between checkpoints, besides those at evaluations; by default 1,000.
             A linear probe saves only this often, by default 50,000, and at its end.
-        quiet: Show no progress.
-        profile: Write a JAX trace of a few steps to the run's `tensorboard` folder.
-        weights_origin: Where a `Model` given as `weights` came from, for `run.json` to record.
-        **settings: Fields of the recipe to override, such as `epochs`, `train_from="Mixed_7a"` or
+        quiet: show no progress.
+        profile: write a JAX trace of a few steps to the run's `tensorboard` folder.
+        weights_origin: where a `Model` given as `weights` came from, for `run.json` to record.
+        **settings: fields of the recipe to override, such as `epochs`, `train_from="Mixed_7a"` or
             `class_weights="balanced"`. `optimiser` may be any Optax transformation, which is used
             without the recipe's rates, schedule, weight decay and clipping.
 
@@ -101,7 +101,7 @@ def train(
         The final model, its held-out scores and the run's history.
 
     Example:
-        >>> fi.train("googlenet_bn", "digits", "runs/lamb", optimiser=optax.lamb(1e-2)).top1
+        fi.train("googlenet_bn", "digits", "runs/lamb", optimiser=optax.lamb(1e-2)).top1
     """
     check_not_forked()
     _check_counts(log_every=log_every)

@@ -25,17 +25,17 @@ def classification_loss(
     Args:
         logits: `[N, classes]`.
         labels: `[N]` class indices.
-        aux_logits: Any pytree of the auxiliary heads' logits, such as their sown collection.
-        label_smoothing: The share of each target that is spread over all classes.
-        aux_weight: What each auxiliary head's cross-entropy counts.
+        aux_logits: any pytree of the auxiliary heads' logits, such as their sown collection.
+        label_smoothing: the share of each target that is spread over all classes.
+        aux_weight: what each auxiliary head's cross-entropy counts.
         class_weights: `[classes]` factors, for the loss of each example of that class.
 
     Returns:
         The mean over the batch, in at least float32.
 
     Example:
-        >>> loss_fn = functools.partial(fi.classification_loss, label_smoothing=0.1)
-        >>> state = fi.TrainState.create(net, variables, optax.adam(1e-3), loss_fn=loss_fn)
+        loss_fn = functools.partial(fi.classification_loss, label_smoothing=0.1)
+        state = fi.TrainState.create(net, variables, optax.adam(1e-3), loss_fn=loss_fn)
     """
     targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=widen(logits).dtype)
     targets = optax.smooth_labels(targets, label_smoothing)

@@ -23,39 +23,70 @@ OPTIMISER_SETTINGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How to train. The defaults are the `modern` recipe; `docs/training.md` lists the fields."""
+    """Everything that decides what a run learns. The defaults are `RECIPES["modern"]`.
+
+    Args:
+        model, options: the architecture, and its options for `create`.
+        image_size: the input's side; by default small images' own, else the network's.
+        white: the value of white in images of over 8 bits.
+        augmentation: an `Augmentation`.
+        hold_out: validate on this share of the training split, to choose settings.
+        epochs, steps: the length of the run. `steps` takes the place of `epochs`.
+        batch_size: the global batch, over all devices and hosts.
+        seed: decides the initial weights and all random draws.
+        optimiser: "sgd", "rmsprop", "adamw", "lamb" or "lars", or any Optax transformation.
+        learning_rate: the schedule's highest.
+        backbone_factor: pretrained layers' rate, as a share of the head's.
+        warmup: the share of the run over which the rate rises.
+        staircase, polynomial: step decay as (factor, every so many epochs), or the power of a
+            decay to zero. Without either, the rate follows a cosine.
+        weight_decay: of kernels only.
+        clip: the largest global norm of the gradient.
+        label_smoothing: the share of each target that is spread over all classes.
+        class_weights: "balanced" makes each class count the same in the loss.
+        aux_weight: what each auxiliary head's loss counts.
+        averaging: the decay of an EMA of the weights.
+        precision: "float32", "bfloat16" for mixed precision, or "float64".
+        accumulate: gradient accumulation: the microbatches in each batch.
+        norm_group: so many devices share batch statistics; by default all.
+        freeze, train_from: train the classifier alone, or this layer and those after it.
+        train_batch_norm: update the batch statistics, which pretrained weights by default keep.
+
+    Example:
+        fi.train("lenet", "digits", recipe=fi.Recipe(optimiser="sgd", learning_rate=0.1, epochs=5))
+    """
 
     model: str = "googlenet_bn"
-    options: dict[str, Any] = field(default_factory=dict)  # each goes to the models that take it
-    image_size: int | None = None  # by default small images' own size, else the network's
-    white: float | None = None  # the value of white in images of over 8 bits
+    options: dict[str, Any] = field(default_factory=dict)
+    image_size: int | None = None
+    white: float | None = None
     augmentation: Augmentation = PAPER
-    hold_out: float = 0.0  # validate on this share of the training split, to choose settings
+    hold_out: float = 0.0
 
     epochs: float = 90
-    steps: int | None = None  # in place of `epochs`
-    batch_size: int = 64  # over all devices and hosts
+    steps: int | None = None
+    batch_size: int = 64
     seed: int = 0
 
     optimiser: OptimiserName | optax.GradientTransformation = "adamw"
     learning_rate: float = 1e-3
-    backbone_factor: float = 1.0  # pretrained layers' rate, as a share of the head's
-    warmup: float = 0.05  # the share of the run over which the rate rises
-    staircase: tuple[float, float] | None = None  # (factor, every so many epochs)
-    polynomial: float | None = None  # the power of a decay to zero; without either, a cosine
-    weight_decay: float = 0.05  # of kernels only
-    clip: float | None = None  # the largest global norm of the gradient
+    backbone_factor: float = 1.0
+    warmup: float = 0.05
+    staircase: tuple[float, float] | None = None
+    polynomial: float | None = None
+    weight_decay: float = 0.05
+    clip: float | None = None
     label_smoothing: float = 0.1
-    class_weights: Literal["balanced"] | None = None  # each class counts the same in the loss
+    class_weights: Literal["balanced"] | None = None
     aux_weight: float = 0.3
-    averaging: float | None = None  # the decay of an EMA of the weights
+    averaging: float | None = None
 
     precision: Literal["float32", "bfloat16", "float64"] = "float32"
-    accumulate: int = 1  # gradient accumulation: the microbatches in each batch
-    norm_group: int | None = None  # so many devices share batch statistics; by default all
-    freeze: bool = False  # train the classifier alone
-    train_from: str | None = None  # train this layer and those after it
-    train_batch_norm: bool | None = None  # by default, pretrained weights keep their statistics
+    accumulate: int = 1
+    norm_group: int | None = None
+    freeze: bool = False
+    train_from: str | None = None
+    train_batch_norm: bool | None = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -98,7 +129,14 @@ class Recipe:
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)
 
     def override(self, **changes: Any) -> "Recipe":
-        """A copy with these settings changed. `None` changes nothing."""
+        """A copy with some settings changed.
+
+        Args:
+            **changes: fields of the recipe. `None` changes nothing.
+
+        Example:
+            recipe = fi.RECIPES["modern"].override(epochs=30, averaging=0.999)
+        """
         changes = {name: value for name, value in changes.items() if value is not None}
         known = [setting.name for setting in fields(self)]
         if unknown := changes.keys() - known:

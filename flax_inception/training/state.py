@@ -37,12 +37,16 @@ class TrainState(struct.PyTreeNode):
     """A network's variables and its optimiser's state, as a pytree. `create` makes one.
 
     Attributes:
-        step: The number of train steps so far.
-        seed: With `step`, it decides dropout's masks.
-        params: The module's parameter tree, frozen parameters included.
-        model_state: Its other collections, such as `batch_stats`.
-        opt_state: The optimiser's state, over the trainable parameters.
-        ema: Their exponential moving average (EMA), or None.
+        step: the number of train steps so far.
+        seed: with `step`, it decides dropout's masks.
+        params: the module's parameter tree, frozen parameters included.
+        model_state: its other collections, such as `batch_stats`.
+        opt_state: the optimiser's state, over the trainable parameters.
+        ema: their exponential moving average (EMA), or None.
+
+    Example:
+        state = fi.TrainState.create(net, variables, optax.adamw(1e-3))
+        logits = net.apply(state.variables, images)
     """
 
     step: Array
@@ -79,19 +83,19 @@ class TrainState(struct.PyTreeNode):
         """The state before the first step.
 
         Args:
-            module: A Flax module from `[N, H, W, C]` images to `[N, classes]` logits.
-            variables: Its variables, from `module.init` or a loaded model. They are copied.
-            optimiser: Any Optax transformation. It sees the trainable parameters alone.
-            seed: Decides dropout's masks.
-            loss_fn: From logits, labels and the auxiliary heads' logits to the batch's mean loss.
-            trainable: Whether the parameter at a path, such as `("fc", "kernel")`, learns.
-            ema_decay: Keep an EMA, whose decay at step t is at most (1 + t) / (10 + t).
-            accumulate: Gradient accumulation: the number of microbatches in each batch.
+            module: a Flax module from `[N, H, W, C]` images to `[N, classes]` logits.
+            variables: its variables, from `module.init` or a loaded model. They are copied.
+            optimiser: any Optax transformation. It sees the trainable parameters alone.
+            seed: decides dropout's masks.
+            loss_fn: from logits, labels and the auxiliary heads' logits to the batch's mean loss.
+            trainable: whether the parameter at a path, such as `("fc", "kernel")`, learns.
+            ema_decay: keep an EMA, whose decay at step t is at most (1 + t) / (10 + t).
+            accumulate: gradient accumulation: the number of microbatches in each batch.
             train_mode: False runs the module as in inference, without dropout or auxiliary heads.
             train_batch_norm: False normalises by the stored batch statistics, and keeps them.
 
         Example:
-            >>> state = fi.TrainState.create(net, net.init(key, images), optax.lamb(1e-3))
+            state = fi.TrainState.create(net, net.init(key, images), optax.lamb(1e-3))
         """
         copy = partial(jax.device_put, may_alias=False)  # donating a state deletes its arrays
         model_state = copy(unfreeze(nn.unbox(dict(variables))))
@@ -125,7 +129,20 @@ class TrainState(struct.PyTreeNode):
         return self.variables | {"params": merge(self.params, self.ema or {})}
 
     def apply_gradients(self, grads: Tree, loss: Array) -> "TrainState":
-        """The state after one update. Optimisers such as `reduce_on_plateau` read the `loss`."""
+        """The state after one update, for a train step of your own.
+
+        Args:
+            grads: the gradients of the trainable parameters.
+            loss: for optimisers that read it, such as `reduce_on_plateau`.
+
+        Example:
+            def loss_of(params):
+                logits = net.apply({**state.variables, "params": params}, images)
+                return fi.classification_loss(logits, labels)
+
+            loss, grads = jax.jit(jax.value_and_grad(loss_of))(state.params)
+            state = state.apply_gradients(grads, loss)
+        """
         params = select(self.params, self.trainable)
         updates, opt_state = self.optimiser.update(grads, self.opt_state, params, value=loss)
         params, ema = optax.apply_updates(params, updates), self.ema

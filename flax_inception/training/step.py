@@ -32,16 +32,16 @@ def train_step(
     """Learn from one batch.
 
     Args:
-        state: From `TrainState.create`, or from the step before.
-        batch: Normalised images and their labels. bfloat16 images train in mixed precision.
-        axis_name: The axis of `pmap` or `shard_map` that splits the batch. None under `jit`.
-        norm_groups: Lists of device indices along it, each with batch statistics of its own.
+        state: from `TrainState.create`, or from the step before.
+        batch: normalised images and their labels. bfloat16 images train in mixed precision.
+        axis_name: the axis of `pmap` or `shard_map` that splits the batch. None under `jit`.
+        norm_groups: lists of device indices along it, each with batch statistics of its own.
 
     Returns:
         The next state, and the global batch's `loss` and `accuracy`.
 
     Example:
-        >>> state, metrics = jax.jit(fi.train_step)(state, (images, labels))
+        state, metrics = jax.jit(fi.train_step)(state, (images, labels))
     """
 
     def loss_fn(params: Tree, model_state: Tree, batch: Any, key: Array) -> tuple[Array, Any]:
