@@ -17,17 +17,14 @@ BLOCK_BYTES = 256 * 1024  # of a task's input, to stay in the second-level cache
 WINOGRAD_BYTES = 700 * 1024  # and of its transformed tiles and sums
 MAX_BLOCK = 192
 TASKS_A_THREAD = 2  # in a shared step, so that none waits long for the slowest
-STREAMS_A_THREAD = 4  # tasks, where a convolution takes a whole batch
 MIN_GROUP_WORK = 60  # multiply-adds for each byte of weights; with less, threads share the weights
 # The kernels whose tiles are rows.
 BY_ROWS = ("pad", "max_after_relu", "argmax", "argmax_after_relu", "max_gradient")
 BY_CHANNEL = tuple(channels.KERNELS)
 CHANNEL_TASKS, MIN_CHANNEL_BYTES = 32, 2**15  # a pass's tasks, and the least that one should read
 GRADIENT_BYTES = 600 * 1024  # of a chunk of a kernel gradient's factors
-MIN_WORDS, MAX_WORDS = (
-    48,
-    120,
-)  # in a chunk: to pay for adding to the sums, and for the first-level cache
+# In such a chunk: enough to pay for adding to the sums, and few enough for the first-level cache.
+MIN_WORDS, MAX_WORDS = 48, 120
 MIN_THREAD_WORK = 2**21  # multiply-adds that are worth waking a thread for
 
 
@@ -92,7 +89,8 @@ def task_size(op: Operation, region: Region, tiles: int, threads: int) -> tuple[
         return round_up(block, channels.RUN), op.vectors, 0
     chunk, span = _window_task_size(op, target, tiles, threads)
     if region.whole_batch and op.weights is not None:  # each chunk fetches the next one's pixels
-        return chunk * ceil_div(ceil_div(tiles, chunk), threads * STREAMS_A_THREAD), span, chunk
+        block = ceil_div(tiles, min(ceil_div(tiles, chunk), threads))
+        return block, span, round_up(ceil_div(block, ceil_div(block, chunk)), ROWS)
     return chunk, span, chunk
 
 

@@ -17,7 +17,7 @@ from ..builder import (
 )
 from ..program import TABLE_ROW, Kernel
 from ..target import ROWS
-from ..vectors import fill, first_lanes, sqrt
+from ..vectors import fill, first_lanes, prefetch, sqrt
 from .epilogue import finish
 from .task import Addresses, Task
 
@@ -40,6 +40,7 @@ def pool(task: Task, kernel: Kernel) -> None:
                         for i, total in enumerate(totals):
                             pixel = (inputs + tap * TABLE_ROW + 8 * i).load()
                             x = used.read(pixel + offset, kernel.input)
+                            prefetch(pixel + offset + 2 * ROWS * step.input_stride)
                             greater = where(x.is_nan(), x, maximum(total.get(), x))
                             total.set(total.get() + x if kernel.kind == "sum" else greater)
                 for i, total in enumerate(totals):
