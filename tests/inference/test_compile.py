@@ -1,4 +1,4 @@
-"""The compiled network: any batch, few compilations, and each precision against the plain network."""
+"""The compiled network: any batch, few compilations, and each precision against plain Flax."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
