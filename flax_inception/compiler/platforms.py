@@ -1,5 +1,8 @@
 """Each platform's tuning is a package of its name, beside this file. All works without one."""
 
+import math
+from collections.abc import Iterable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -9,7 +12,10 @@ import jax
 
 from ..runtime.cache import keep_compiled_programs
 
+DEVICE_PIXELS, MAX_IMAGES = 256 * 299 * 299, 256  # the most of a call, for each device
 
+
+@cache
 def tuning(platform: str) -> ModuleType | None:
     name = f"{__package__}.{platform}"
     return import_module(name) if find_spec(name) else None
@@ -41,3 +47,27 @@ def compile_step(lowered: Any) -> Any:
     """Compile a lowered step of training."""
     tuned = tuning(jax.default_backend())
     return tuned.compile_step(lowered) if tuned else lowered.compile()
+
+
+def shares_host_memory() -> bool:
+    """Whether a device reads a NumPy array where it is."""
+    return getattr(tuning(jax.default_backend()), "SHARES_HOST_MEMORY", False)
+
+
+def full_batch() -> int:
+    """Enough photos to keep this host's devices busy."""
+    tuned = tuning(jax.default_backend())
+    return tuned.full_batch() if tuned else 128 * jax.local_device_count()
+
+
+def calls(count: int, pixels: int) -> Iterable[tuple[int, int]]:
+    """Inference on so many images, as calls of few sizes: each one's devices, and their share."""
+    if tuned := tuning(jax.default_backend()):
+        return tuned.calls(count, pixels)
+    devices = min(_power_of_two(count), jax.local_device_count())
+    share = _power_of_two(min(DEVICE_PIXELS / pixels, MAX_IMAGES, count / devices))
+    return [(devices, share)] * math.ceil(count / (devices * share))
+
+
+def _power_of_two(at_least: float) -> int:
+    return 2 ** max(math.ceil(math.log2(at_least)), 0)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ..compiler.platforms import full_batch
 from ..data.batches import Batch, eval_batches
 from ..data.images import UnreadableImage
 from ..data.preprocessing import Preprocessing
 from ..data.sources import Source
 from ..errors import UserError
-from ..runtime import check_not_forked, cores
+from ..runtime import check_not_forked
 from .compile import Compiled
 
 # Told after each batch how many pictures are done, of how many, and which could not be read.
@@ -48,8 +49,7 @@ def finite(values: np.ndarray) -> np.ndarray:
 
 def batch_size(image_size: int, crops: int) -> int:
     """Pictures a call: enough to fill every device, and to hide the call's own cost."""
-    rows = 8 * cores() if jax.default_backend() == "cpu" else 128 * jax.local_device_count()
-    return max(rows * (16 if image_size <= 64 else 1) // crops, 1)
+    return max(full_batch() * (16 if image_size <= 64 else 1) // crops, 1)
 
 
 def stream(

@@ -1,7 +1,6 @@
 """A network, prepared once and compiled for the local devices."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -12,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..compiler import ahead, calibration
+from ..compiler import ahead, calibration, platforms
 from ..compiler.accelerate import accelerate_with
 from ..compiler.quantise import Range, Ranges
 from ..errors import UserError
-from ..runtime import check_not_forked, cores
+from ..runtime import check_not_forked
 from .features import layer_outputs
 
 Precision = Literal["float32", "bfloat16", "int8"]
@@ -24,9 +23,6 @@ Variables = Mapping[str, Any]
 Images = np.ndarray | Array
 Output = str | tuple[str, ...]  # one layer's array, or a dict of several layers'
 
-# The most of a call, for each core of a CPU and for each other device.
-CORE_PIXELS, DEVICE_PIXELS, MAX_IMAGES = 16 * 224 * 224, 256 * 299 * 299, 256
-EXACT_SIZES = 8  # a CPU has a program for each batch up to this size, and for powers of two
 MAX_PROGRAMS = 32
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec("batch")
 
@@ -84,7 +80,7 @@ class Compiled:
     ) -> None:
         check_not_forked()
         self._forward, self._ranges = partial(forward, module, precision, output), ranges
-        self._variables, self._on_cpu = jax.device_get(variables), jax.default_backend() == "cpu"
+        self._variables, self._on_host = jax.device_get(variables), platforms.shares_host_memory()
         self._program = lru_cache(MAX_PROGRAMS)(
             partial(Program, self._forward, self._variables, ranges)
         )
@@ -97,7 +93,7 @@ class Compiled:
                 result += 0 * jnp.expand_dims(images.sum((1, 2, 3)), range(1, result.ndim))
             return result
         with jax.core.eval_context():  # a constant batch gets its answer now, even inside a `jit`
-            if self._on_cpu:  # it reads the caller's memory, which is quicker than copying it
+            if self._on_host:  # it reads the caller's memory, which is quicker than copying it
                 return jax.block_until_ready(self.dispatch(images))
             return self.dispatch(images if isinstance(images, Array) else images.copy())
 
@@ -107,30 +103,16 @@ class Compiled:
             one = jax.ShapeDtypeStruct((1, *images.shape[1:]), np.float32)
             shapes = jax.eval_shape(self._forward, self._variables, one)
             return jax.tree.map(lambda each: jnp.zeros((0, *each.shape[1:])), shapes)
-        if self._on_cpu:
+        if self._on_host:
             images = np.asarray(images)
         parts, start = [], 0
-        for devices, share in self._calls(len(images), images.shape[1] * images.shape[2]):
+        for devices, share in platforms.calls(len(images), images.shape[1] * images.shape[2]):
             program = self._program(devices, (share, *images.shape[1:]))
             parts.append(program(images[start : (start := start + devices * share)]))
         if len(parts) == 1 and start == len(images):
             return parts[0]
-        join = _join_on_host if self._on_cpu else _joiner(len(images))
+        join = _join_on_host if self._on_host else _joiner(len(images))
         return jax.tree.map(lambda *arrays: join(arrays), *parts)
-
-    def _calls(self, count: int, pixels: int) -> Iterator[tuple[int, int]]:
-        """The devices of each call, and each one's images. A CPU's kernels use all its cores."""
-        if self._on_cpu:
-            most = cores() * min(_power_of_two(CORE_PIXELS / pixels), MAX_IMAGES)
-            while count:
-                size = count if count <= EXACT_SIZES else 2 ** int(math.log2(count))
-                size = most if count >= most else size
-                count -= size
-                yield 1, size
-        else:
-            devices = min(_power_of_two(count), jax.local_device_count())
-            share = _power_of_two(min(DEVICE_PIXELS / pixels, MAX_IMAGES, count / devices))
-            yield from [(devices, share)] * math.ceil(count / (devices * share))
 
 
 class Program:
@@ -176,7 +158,3 @@ def _join_on_host(parts: Any) -> Array:
 @lru_cache(MAX_PROGRAMS)
 def _joiner(count: int) -> Any:
     return jax.jit(lambda parts: jnp.concatenate(parts)[:count])
-
-
-def _power_of_two(at_least: float) -> int:
-    return 2 ** max(math.ceil(math.log2(at_least)), 0)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..compiler.platforms import shares_host_memory
 from ..data.preprocessing import Preprocessing
 from ..errors import UserError
 from ..weights.unstated import Unstated
@@ -47,7 +48,7 @@ def pixel_range(preprocessing: Preprocessing) -> tuple[float, float]:
 
 
 def _check_range(batch: Any, black: float, white: float) -> None:
-    on_host = isinstance(batch, np.ndarray) or jax.default_backend() == "cpu"
+    on_host = isinstance(batch, np.ndarray) or shares_host_memory()
     low, high = map(float, _ends(np.asarray(batch)) if on_host else _extremes(batch))
     if not black - SLACK <= low <= high <= white + SLACK:
         raise UserError(

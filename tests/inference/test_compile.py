@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import flax_inception as fi
-from flax_inception.compiler import ahead, lowering, sharing
+from flax_inception.compiler import ahead, lowering, platforms, sharing
+from flax_inception.compiler.cpu import batching
 from flax_inception.compiler.cpu.target import current
 from flax_inception.compiler.quantise import Range
 from flax_inception.inference import compile as compiling
@@ -116,9 +117,9 @@ def test_a_constant_batch_inside_a_jit(network):
 
 def test_any_batch_takes_few_programs(network, monkeypatch):
     module, variables, images, expected = network
-    monkeypatch.setattr(compiling, "EXACT_SIZES", 4)
-    monkeypatch.setattr(compiling, "MAX_IMAGES", 4)
-    monkeypatch.setattr(compiling, "cores", lambda: 2)
+    monkeypatch.setattr(batching, "EXACT_SIZES", 4)
+    monkeypatch.setattr(batching, "MAX_IMAGES", 4)
+    monkeypatch.setattr(batching, "cores", lambda: 2)
     traced, trace = [], ahead.trace
     monkeypatch.setattr(ahead, "trace", lambda *a: traced.append(a[-1].shape[0]) or trace(*a))
     run = compile_network(module, variables)
@@ -130,10 +131,10 @@ def test_any_batch_takes_few_programs(network, monkeypatch):
 
 def test_accelerators_each_take_a_share_of_a_padded_batch(network, monkeypatch):
     module, variables, images, expected = network
-    monkeypatch.setattr(compiling, "MAX_IMAGES", 2)
+    monkeypatch.setattr(platforms, "MAX_IMAGES", 2)
+    monkeypatch.setattr(platforms, "tuning", lambda platform: None)
     monkeypatch.setattr(lowering, "backend", lambda platform: None)
     run = compile_network(module, variables)
-    run._on_cpu = False
     assert len(run(images[:8]).devices()) == 4
     for count in 1, 3, 13:
         np.testing.assert_allclose(

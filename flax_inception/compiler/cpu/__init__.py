@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from ...errors import UserError
 from ..graph import Graph
 from ..xla import Arrays
+from .batching import calls as calls
+from .batching import full_batch as full_batch
+from .process import SHARES_HOST_MEMORY as SHARES_HOST_MEMORY
 from .process import TRAINING_DEVICES as TRAINING_DEVICES
 from .process import compile_step as compile_step
 from .process import setup as setup

@@ -16,6 +16,7 @@ MALLOC = {
     "MALLOC_TOP_PAD_": (-2, 2**26),  # the size of a thread's heap
     "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),  # the most that glibc allows
 }
+SHARES_HOST_MEMORY = True
 TRAINING_DEVICES = (
     1  # its kernels use all the cores, with one copy of the weights and no all-reduce
 )
