@@ -8,6 +8,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from ..errors import UserError
 from ..layers.dtypes import widen
 
 
@@ -37,6 +38,11 @@ def classification_loss(
         loss_fn = functools.partial(fi.classification_loss, label_smoothing=0.1)
         state = fi.TrainState.create(net, variables, optax.adam(1e-3), loss_fn=loss_fn)
     """
+    if jnp.shape(labels) != logits.shape[:-1]:  # broadcasting would pair all with all
+        raise UserError(
+            f"Logits of shape {logits.shape} need class indices of shape {logits.shape[:-1]}, "
+            f"not labels of shape {jnp.shape(labels)}."
+        )
     targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=widen(logits).dtype)
     targets = optax.smooth_labels(targets, label_smoothing)
     if class_weights is not None:  # the cross-entropy is linear in its targets

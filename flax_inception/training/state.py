@@ -13,6 +13,8 @@ from flax.core import unfreeze
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
+from ..layers import AUX_LOGITS
+from ..layers.dtypes import wide
 from ..layers.foreign import adapt
 from .loss import classification_loss
 
@@ -99,6 +101,7 @@ class TrainState(struct.PyTreeNode):
         """
         copy = partial(jax.device_put, may_alias=False)  # donating a state deletes its arrays
         model_state = copy(unfreeze(nn.unbox(dict(variables))))
+        model_state.pop(AUX_LOGITS, None)  # what `init` sowed would count in every step's loss
         params = model_state.pop("params")
         learned = select(params, trainable)
         return cls(
@@ -148,7 +151,7 @@ class TrainState(struct.PyTreeNode):
         params, ema = optax.apply_updates(params, updates), self.ema
         if self.ema_decay:
             # The decay starts low, or a short run's EMA would be mostly its initial weights.
-            age = self.step.astype(loss.dtype)
+            age = self.step.astype(wide(loss.dtype))  # bfloat16 would round 0.999 to 1
             decay = jnp.minimum(self.ema_decay, (1 + age) / (10 + age))
             ema = optax.incremental_update(params, ema, 1 - decay)
         params = merge(self.params, params)

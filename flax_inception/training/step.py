@@ -48,7 +48,7 @@ def train_step(
         images, labels = batch
         variables = {"params": merge(state.params, params), **model_state}
         logits, aux_logits, model_state = forward(state, variables, images, key)
-        loss = state.loss_fn(logits, labels, aux_logits)
+        loss = widen(state.loss_fn(logits, labels, aux_logits))
         accuracy = (logits.argmax(-1) == labels).mean(dtype=loss.dtype)
         return loss, (model_state, {"loss": loss, "accuracy": accuracy})
 

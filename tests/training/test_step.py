@@ -239,6 +239,51 @@ def test_mixed_precision_keeps_float32_weights_and_follows_float32():
     np.testing.assert_allclose(mixed, exact, rtol=0.03)
 
 
+def test_a_bfloat16_loss_does_not_stop_the_ema():
+    class Narrow(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(10, dtype=x.dtype, name="fc")(x.reshape(len(x), -1))
+
+    def loss_fn(logits, labels, _):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    ((images, labels),) = random_batches(1)
+    images = jnp.bfloat16(GREY.normalise(images))
+    variables = Narrow().init(jax.random.key(0), images)
+    state = fi.TrainState.create(
+        Narrow(), variables, optax.sgd(0.1), loss_fn=loss_fn, ema_decay=0.999
+    ).replace(step=jnp.int32(10**5))
+    stepped, metrics = jax.jit(fi.train_step)(state, (images, labels))
+    assert metrics["loss"].dtype == metrics["accuracy"].dtype == np.float32
+    by_hand = state.apply_gradients(optax.tree.ones_like(state.params), jnp.bfloat16(1))
+    for each in stepped, by_hand:  # the bias starts at zero
+        np.testing.assert_allclose(each.ema["fc"]["bias"], each.params["fc"]["bias"] / 1000, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1,), (3, 3)])
+def test_labels_that_would_broadcast_are_refused(shape):
+    with pytest.raises(UserError, match=r"class indices of shape \(3,\)"):
+        fi.classification_loss(jnp.eye(3), np.zeros(shape, np.int32))
+
+
+def test_logits_that_init_sowed_are_no_part_of_the_loss():
+    class Sowing(Linear):
+        def __call__(self, x):
+            logits = super().__call__(x)
+            self.sow("aux_logits", "again", logits)
+            return logits
+
+    ((images, labels),) = random_batches(1)
+    images = GREY.normalise(images)
+    variables = Sowing().init(jax.random.key(0), images[:1])
+    state = fi.TrainState.create(Sowing(), variables, optax.sgd(0.1))
+    logits = Sowing().apply(variables, images)
+    main = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    loss = jax.jit(fi.train_step)(state, (images, labels))[1]["loss"]
+    np.testing.assert_allclose(loss, 1.3 * main, rtol=1e-6)
+
+
 def test_auxiliary_heads_count_three_tenths():
     unsure, sure = jnp.zeros((1, 4)), jnp.log(jnp.array([[0.5, 0.25, 0.125, 0.125]]))
     heads = {"aux1": (sure,), "aux2": (unsure,)}
