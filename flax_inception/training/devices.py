@@ -14,7 +14,8 @@ def fit_to_devices(recipe: Recipe, devices: int | None, *, chosen: bool) -> tupl
     batch, available = recipe.batch_size, jax.local_device_count()
     if devices is not None and not 1 <= devices <= available:
         raise UserError(f"devices must be from 1 to {available}, the number here, not {devices}.")
-    devices = devices or training_devices()
+    # Groups of devices decide the batch statistics, so a run that asks for them takes all.
+    devices = devices or (available if recipe.norm_group else training_devices())
     unit = devices * jax.process_count() * recipe.accumulate
     if batch % unit == 0:
         return batch, devices

@@ -29,6 +29,10 @@ def test_a_cpu_trains_on_one_device_unless_asked(batch, devices, accumulate, exp
     assert fit_to_devices(recipe, devices, chosen=True) == expected
 
 
+def test_groups_of_devices_are_never_silently_one():
+    assert fit_to_devices(Recipe(batch_size=8, norm_group=2), None, chosen=True) == (8, 4)
+
+
 def test_a_chosen_batch_that_does_not_divide_gets_the_nearest_that_do():
     with pytest.raises(UserError, match="--batch-size 8 or 12"):
         fit_to_devices(Recipe(batch_size=10), 4, chosen=True)
