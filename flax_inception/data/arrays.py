@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..errors import UserError
 from .dataset import Dataset
+from .images import decode
 from .sources import Pictures
 
 Arrays = tuple[Any, Any]  # (images, labels), or two such pairs: for training, and held out
@@ -53,6 +55,8 @@ def are_indices(classes: tuple[str, ...]) -> bool:
 def _images(images: Any) -> np.ndarray:
     """A copy, since the caller may refill theirs. A memory map stays on disk."""
     wanted = "Images in memory are one uint8 array of [N, H, W, C], or of [N, H, W] if grey"
+    if isinstance(images, list | tuple):  # a palette's indices, or CMYK, would pass for pixels
+        images = [decode(each) if isinstance(each, Image.Image) else each for each in images]
     try:
         array = images if isinstance(images, np.memmap) else np.array(np.asarray(images))
     except ValueError as error:
@@ -71,7 +75,10 @@ def _images(images: Any) -> np.ndarray:
 
 
 def _labels(labels: Any) -> list[str]:
-    array = np.asarray(labels)
+    try:
+        array = np.asarray(labels)
+    except ValueError as error:
+        raise UserError("These labels are lists. An image has one number or name.") from error
     if array.ndim == 0 or array.shape[1:] not in [(), (1,)]:
         raise UserError(
             f"Labels are one number or name for each image, not an array of {list(array.shape)}. "

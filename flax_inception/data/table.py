@@ -20,6 +20,8 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 SEPARATORS = "\t;|,"  # the comma is last, since the others' cells may hold one
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
 SPLIT_HEADINGS = ("split", "set", "subset", "dataset")
+MISSING = {"", "na", "nan", "null"}  # among numbers. Among names, they may be names too
+FORMULA_ERROR = r"#N/A|#[A-Z/0]+[!?]"  # what a spreadsheet saves for a failed look-up
 
 
 class Row(NamedTuple):
@@ -31,6 +33,7 @@ def read_table(table: Path) -> Dataset:
     """One column names the images and one their labels. A third may give their split."""
     rows = _rows(table)
     images = find_image_column(table, [row.cells for row in rows])
+    _check_quotes(table, rows, images)
     header, rows = _below_header(rows, images)
     for row in rows if header else ():
         if any(row.cells[max(place for place, name in enumerate(header) if name) + 1 :]):
@@ -79,7 +82,10 @@ def _rows(table: Path) -> list[Row]:
 
     def parse(separator: str) -> list[Row]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        rows, line = [], 1
+        for cells in reader:
+            rows.append(Row(line, [cell.strip() for cell in cells]))
+            line = reader.line_num + 1
         return [row for row in rows if any(row.cells)]
 
     def regular(rows: list[Row]) -> int:
@@ -88,8 +94,10 @@ def _rows(table: Path) -> list[Row]:
     try:
         text = table.read_text("utf-8-sig")
         rows = max(map(parse, SEPARATORS), key=regular)
-    except (UnicodeDecodeError, csv.Error) as error:
+    except UnicodeDecodeError as error:
         raise UserError(f'Cannot read {table}: {error}. Save it as "CSV UTF-8".') from error
+    except csv.Error as error:
+        raise UserError(f"Cannot read {table}: {error}. Close or delete a stray quote.") from error
     if not regular(rows):
         raise UserError(
             f"{table} needs a column of images and one of labels, with commas, semicolons or "
@@ -97,6 +105,18 @@ def _rows(table: Path) -> list[Row]:
         )
     width = max(len(row.cells) for row in rows)
     return [Row(line, cells + [""] * (width - len(cells))) for line, cells in rows]
+
+
+def _check_quotes(table: Path, rows: list[Row], images: ImageColumn) -> None:
+    """A cell may have several lines, but those that name images are rows that it swallowed."""
+    for row in rows:
+        for line in (line for cell in row.cells for line in cell.split("\n")[1:]):
+            cells = re.split(f"[{SEPARATORS}]", line)
+            if cells[max(images.place, 1) :] and images.matches(cells[images.place].strip(' "')):
+                raise UserError(
+                    f"Line {row.line} of {table} opens a quote that runs on into the next rows. "
+                    "Close or delete it."
+                )
 
 
 def _below_header(rows: list[Row], images: ImageColumn) -> tuple[list[str], list[Row]]:
@@ -143,8 +163,10 @@ def _labels(table: Path, rows: list[Row], column: int) -> list[str]:
     labels = [re.sub(r"^(\d+)\.0$", r"\1", row.cells[column]) for row in rows]
     labels = [unicodedata.normalize("NFC", " ".join(label.split())) for label in labels]
     spellings: dict[str, str] = {}
+    numbers = {label.lower() for label in labels if not label.isdecimal()} <= MISSING
     for row, label in zip(rows, labels, strict=True):
-        if not label:
+        missing = numbers and not label.isdecimal()
+        if not label or missing or re.fullmatch(FORMULA_ERROR, label):
             raise UserError(f"Line {row.line} of {table} has no label. Add one, or delete it.")
         plain = unicodedata.normalize("NFKC", label).casefold().strip(".\0")
         if (other := spellings.setdefault(plain, label)) != label and label[1:]:

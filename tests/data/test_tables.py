@@ -37,6 +37,7 @@ def labelled(dataset, source):
         "train\\1.png\tcat\ntrain\\2.png\tdog\ntrain\\3.png\tcat",
         "\ufeffid;breed\r\n1;cat\r\n;\r\n\r\n2 ; dog\r\n3;cat\r\n3;cat\r\n",
         'Pets\n\nLabel,size,file,\n"cat","1,5",1.png,\ndog,2,2.png,\ncat,3,3.png,\n',
+        'id,label,note\n1,cat,"asleep on\n2"\n2,dog,\n3,cat,\n',
         ",image,animal\n1,1.png,cat\n2,2.png,dog\n3,3.png,cat\n",
     ],
 )
@@ -47,6 +48,7 @@ def test_the_ways_that_people_save_a_table(read, text):
 
 def test_numbers_splits_and_a_missing_first_file(read):
     dataset = read("9,10\n1,2.0\n2,10\n3,10\n")
+    assert read("id,region\n1,NA\n2,EU\n").classes == ("EU", "NA")
     assert dataset.classes == ("2", "10") and len(dataset.examples) == 4
     dataset = read("file,y,split\ntrain/1.png,0,train\ntrain/2.png,1,train\ntest/1.png,1,val\n")
     assert labelled(dataset, dataset.held_out) == {"test/1.png": "1"} and dataset.numbered
@@ -63,6 +65,10 @@ def test_numbers_splits_and_a_missing_first_file(read):
         ("id,y\n1,cat\n2,Cat\n", {}, "Spell them alike"),
         ("id,y\n1,a\n2,b\nTotal,7\n", {}, "Line 4 .* 'Total'"),
         ("id,y\n1,a\n2,b, c\n", {}, "more cells than the header"),
+        ('id,y\n1,a\n2,"b\n3,a\n', {}, "Line 3 .* opens a quote"),
+        ('id,label,note\n1,a,"big\n2,b,\n3,a,"small"\n', {}, "Line 2 .* opens a quote"),
+        ("id,y\n1,a\n2,#N/A\n3,b\n", {}, "Line 3 .* has no label"),
+        ("id,y\n1,0\n2,1\n3,NA\n", {}, "Line 4 .* has no label"),
         ("id,y\n7,a\n8,b\n", {}, "No column"),
         ("id,y\n1,é\n", {"encoding": "cp1252"}, "CSV UTF-8"),
         ("", {}, "needs a column of images"),
@@ -81,6 +87,12 @@ def test_arrays_count_as_they_were_handed_over():
     assert (dataset.examples[2][0].max(), dataset.examples[2][1]) == (47, 1)
 
 
+def test_a_palette_image_gives_its_colours():
+    image = Image.new("P", (8, 8), 1)
+    image.putpalette([0, 0, 0, 200, 30, 40])
+    assert open_dataset(([image] * 2, [0, 1])).examples[0][0][0, 0].tolist() == [200, 30, 40]
+
+
 @pytest.mark.parametrize(
     ("images", "labels", "message"),
     [
@@ -88,6 +100,7 @@ def test_arrays_count_as_they_were_handed_over():
         (np.zeros((2, 3, 8, 8), np.uint8), [0, 1], "channels-first"),
         (np.zeros((2, 8, 8), np.uint8), [0], "2 images and 1 labels"),
         (np.zeros((2, 8, 8), np.uint8), np.eye(2), "one-hot"),
+        (np.zeros((2, 8, 8), np.uint8), [[0], [0, 1]], "labels are lists"),
         (np.zeros((2, 8, 8), np.uint8), [0, np.nan], "Label 1 is nan"),
     ],
 )
