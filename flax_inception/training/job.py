@@ -20,6 +20,7 @@ from ..errors import UserError
 from ..inference.load import load
 from ..inference.model import Model
 from ..inference.scoring import Score, summarise
+from ..layers.foreign import adapt
 from ..runtime import check_not_forked
 from ..weights.checkpoints import newest_step
 from ..weights.run import Description
@@ -34,6 +35,7 @@ from .planning import default_recipe, make_plan
 from .progress import Progress
 from .recipes import OPTIMISER_SETTINGS, RECIPES, Recipe, named_recipe
 from .settings import as_recorded, asked_for, suits_linear_probe
+from .state import Tree
 
 Location = str | os.PathLike[str]
 
@@ -172,11 +174,18 @@ def train(
                 write_whole(folder / REPORT, page.encode(errors="replace"))
         hosts.wait_for_all()
 
-    own_module = None if description.architecture else plan.module
-    trained = Model.from_stored(description.with_variables(variables), own_module)
+    trained = _model(plan, description, variables)
     score = summarise(scores, dataset.classes, sorted(loop.inputs.unreadable), left_out)
     history = tuple(loop.metrics.records if loop.metrics else ())
     return TrainingResult(**vars(score), model=trained, folder=folder, history=history)
+
+
+def _model(plan: Plan, description: Description, variables: Tree) -> Model:
+    """What `load` would give, without its check of the variables, which traces the network."""
+    name = description.architecture
+    module = adapt(models.create(name, **description.options) if name else plan.module)
+    parts = variables, description.preprocessing, description.labels
+    return Model(module, *parts, trained_on=description.trained_on)
 
 
 def _was_tuned(recorded: Description) -> bool:

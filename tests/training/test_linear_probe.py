@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+import socket
 from dataclasses import replace
 
 import chex
@@ -18,7 +20,7 @@ from flax_inception.inference.compile import Compiled
 from flax_inception.inference.load import load
 from flax_inception.training.job import train
 from flax_inception.training.recipes import RECIPES
-from tests.training.toys import metrics_of, write_pictures
+from tests.training.toys import has_logged, metrics_of, wait_until, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +82,23 @@ def test_resuming_gives_the_same_bits_under_other_defaults(base, tmp_path, monke
     assert metrics_of(half, "held_out_loss") == metrics_of(whole.folder, "held_out_loss")
     finished = train(None, "digits", half, **settings)
     assert finished.confusion == whole.confusion and finished.history == resumed.history
+
+
+def test_two_hosts_stop_together_and_end_as_one_would(base, tmp_path, launch):
+    base.save(weights := tmp_path / "base.safetensors")
+    settings, out = {"weights": weights, "steps": 1500}, tmp_path / "pod"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        pod = {"coordinator": f"127.0.0.1:{free.getsockname()[1]}", "processes": 2, "out": out}
+    flags = [f"--{name}={value}" for name, value in (settings | pod).items()]
+    hosts = [launch(*flags, f"--process-id={i}") for i in range(2)]
+    wait_until(lambda: has_logged(out, 20), *hosts)
+    hosts[1].terminate()
+    said = [host.communicate(timeout=300)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [128 + signal.SIGTERM] * 2, said
+    assert 20 <= int(max((out / "checkpoints").iterdir()).name) < 1500
+    resumed, alone = (train(None, "digits", run, **settings) for run in (out, tmp_path / "alone"))
+    np.testing.assert_allclose(metrics_of(out), metrics_of(alone.folder), rtol=1e-4)
+    assert resumed.confusion == alone.confusion
 
 
 def test_a_finished_run_takes_more_epochs(base, tmp_path):
