@@ -245,6 +245,7 @@ def serve(reply, folder, images, library, *settings):
     if sys.platform == "linux" and MACHINE["platform"] == "cpu":
         Path("/proc/self/clear_refs").write_text("5")
     for seconds in map(float, sys.stdin):
+        work()  # a virtual machine takes idle memory back, which a job that runs on never sees
         done, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
             done += work()[0]
