@@ -1,9 +1,9 @@
 """Seconds that each feature takes, from the command line and from Python.
 
-    python benchmarks/features.py [TAG]
+    python benchmarks/features.py [TAG] [--groups commands functions inspecting fine_tuning]
 
-Each job runs twice. The commands share one compile cache, which starts empty, and the functions
-another. Folders are made of seeded noise, at two sizes, to show whether ten times the input costs
+Each job runs twice. Each group has its own compile cache, which starts empty.
+ Folders are made of seeded noise, at two sizes, to show whether ten times the input costs
 ten times the time.
 """
 
@@ -121,13 +121,53 @@ def functions(tag, scratch):
     yield "restoring one", partial(checkpoints.read_checkpoint, folder, 2, "state")
 
 
+def inspecting(tag, scratch):
+    import flax_inception as fi
+
+    fi.setup()
+    picture, model = scratch / "picture.png", fi.load(tag)
+    yield "`summary --diagram`", partial(call, COMMAND, "summary", tag, "--diagram", picture)
+    yield "`fi.diagram`", partial(fi.diagram, model, path=picture)
+    yield "`fi.load`, a new head and one channel", partial(fi.load, tag, num_classes=5, channels=1)
+    for count in 1, 32:
+        folder = photos(scratch / f"inspected{count}", count, (500, 375))
+        names = model.layers[len(model.layers) // 2]
+        yield f"`model.features`, {count} photos", partial(model.features, folder, [names])
+        yield f"`fi.grad_cam`, {count} photos", partial(fi.grad_cam, model, folder)
+    explain = "predict", tag, scratch / "inspected1", "--explain", picture
+    yield "`predict --explain`, one photo", partial(call, COMMAND, *explain)
+
+
+def fine_tuning(tag, scratch):
+    import flax_inception as fi
+
+    def anew(*words):
+        return lambda: call(COMMAND, "train", *words, "--out", tempfile.mkdtemp(dir=scratch))
+
+    folder, table = photos(scratch / "labelled", 160, (500, 375)), scratch / "labels.csv"
+    rows = (f"{path.relative_to(scratch)},{path.parent.name}\n" for path in folder.glob("*/*"))
+    table.write_text("image,label\n" + "".join(rows))
+    tune = "--weights", tag, "--data", table
+    yield "`train --weights`, 160 photos in a CSV file", anew(*tune)
+    later = "--train-from", "Mixed_7a", "--epochs", 1
+    yield "the same with `--train-from`, for an epoch", anew(*tune, *later)
+    for count in 5_000, 50_000:
+        random = np.random.default_rng(0)
+        data = random.integers(0, 256, (count, 32, 32), np.uint8), random.integers(0, 10, count)
+        train = partial(fi.train, "lenet", data, epochs=1, quiet=True)
+        job = lambda train=train: train(out=tempfile.mkdtemp(dir=scratch))  # noqa: E731
+        yield f"`fi.train`, LeNet, an epoch of {count:,} arrays", job
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tag", nargs="?", default="inception_v3.tv_in1k")
-    tag = parser.parse_args().tag
+    groups = {each.__name__: each for each in (commands, functions, inspecting, fine_tuning)}
+    parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
+    arguments = parser.parse_args()
     print("| job | first | again |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        for jobs in commands, functions:
+        for jobs in map(groups.get, arguments.groups):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(scratch, jobs.__name__))
-            for name, job in jobs(tag, Path(scratch)):
+            for name, job in jobs(arguments.tag, Path(scratch)):
                 report(name, job)
