@@ -131,8 +131,8 @@ def inspecting(tag, scratch):
     yield "`fi.load`, a new head and one channel", partial(fi.load, tag, num_classes=5, channels=1)
     for count in 1, 32:
         folder = photos(scratch / f"inspected{count}", count, (500, 375))
-        names = model.layers[len(model.layers) // 2]
-        yield f"`model.features`, {count} photos", partial(model.features, folder, [names])
+        name = list(model.layers)[len(model.layers) // 2]
+        yield f"`model.features`, {count} photos", partial(model.features, folder, [name])
         yield f"`fi.grad_cam`, {count} photos", partial(fi.grad_cam, model, folder)
     explain = "predict", tag, scratch / "inspected1", "--explain", picture
     yield "`predict --explain`, one photo", partial(call, COMMAND, *explain)

@@ -31,6 +31,7 @@ KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 def regions(name, precision, batch, train):
     """What `model.compile`, or a train step, hands to the kernels."""
     module = fi.create(name)
+    module = module.clone(aux_heads=True) if train and hasattr(module, "aux_heads") else module
     halves = (0.5,) * module.channels
     preprocessing = fi.Preprocessing(module.image_size, mean=halves, std=halves)
     rng = np.random.default_rng(0)
