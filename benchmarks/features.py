@@ -134,7 +134,7 @@ def inspecting(tag, scratch):
         name = list(model.layers)[len(model.layers) // 2]
         yield f"`model.features`, {count} photos", partial(model.features, folder, [name])
         yield f"`fi.grad_cam`, {count} photos", partial(fi.grad_cam, model, folder)
-    explain = "predict", tag, scratch / "inspected1", "--explain", picture
+    explain = "predict", tag, scratch / "inspected1", "--explain", scratch / "explained.png"
     yield "`predict --explain`, one photo", partial(call, COMMAND, *explain)
 
 

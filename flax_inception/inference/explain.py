@@ -16,6 +16,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
+from ..compiler.accelerate import accelerate
 from ..data.batches import eval_batches
 from ..errors import UserError
 from ..layers import Network
@@ -85,7 +86,7 @@ def _grad_cam(
 
     with jax.default_matmul_precision("highest"):  # or a GPU or TPU rounds float32 products
         zeros = jnp.zeros((len(images), *layer.shape), layer.dtype)
-        gradient, output = jax.grad(score, has_aux=True)(zeros)
+        gradient, output = jax.grad(accelerate(score), has_aux=True)(zeros)
     weights = gradient.astype(jnp.float32).mean((1, 2), keepdims=True)
     return jax.nn.relu((weights * output).sum(-1))
 
