@@ -99,7 +99,7 @@ def test_a_folder_of_small_grey_images_says_so(tmp_path):
 
 @pytest.mark.parametrize("name", ["mnist", ""])
 def test_a_wrong_name_lists_the_choices(name):
-    with pytest.raises(UserError, match="folder or a CSV file.*digits, synthetic or tfds:NAME"):
+    with pytest.raises(UserError, match=r"folder or a CSV file.*digits, synthetic or tfds:NAME"):
         open_dataset(name)
 
 
