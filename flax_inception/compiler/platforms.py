@@ -1,7 +1,7 @@
 """Each platform's tuning is a package of its name, beside this file. All works without one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -43,10 +43,11 @@ def training_devices() -> int:
     return getattr(tuning(jax.default_backend()), "TRAINING_DEVICES", jax.local_device_count())
 
 
-def compile_step(lowered: Any) -> Any:
-    """Compile a lowered step of training."""
-    tuned = tuning(jax.default_backend())
-    return tuned.compile_step(lowered) if tuned else lowered.compile()
+def compile_step(step: Any, arguments: Sequence[Any], donated: Sequence[int]) -> Callable[..., Any]:
+    """Compile a `pmap` of training for these arguments, of which it donates some."""
+    if tuned := tuning(jax.default_backend()):
+        return tuned.compile_step(step, arguments, donated)
+    return step.lower(*arguments).compile()
 
 
 def shares_host_memory() -> bool:

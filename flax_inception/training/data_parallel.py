@@ -47,7 +47,7 @@ class DataParallel:
         mesh = Mesh(np.array(self.devices), AXIS)
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self._sharded = NamedSharding(mesh, PartitionSpec(AXIS))
-        self._programs: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._programs: dict[str, Callable[..., Any]] = {}
 
     def train_step(
         self, state: TrainState, batch: Any, flags: Sequence[float] = (0, 0)
@@ -100,13 +100,14 @@ class DataParallel:
             out_axes=None,
             devices=self.devices,
             axis_size=len(self.devices),
-            donate_argnums=(0,) if function == self._train else (),
+            donate_argnums=self._donated(function),
         )
 
     def _train(self, state: TrainState, data: Any) -> tuple[TrainState, step.Metrics, Array]:
         (images, labels), flags = data
         batch = self._normalise(images, self.recipe.precision), labels
-        new_state, metrics = step.train_step(state, batch, AXIS, self.norm_groups)
+        axis = AXIS if len(self.devices) > 1 else None  # an all-reduce on one device is still a copy
+        new_state, metrics = step.train_step(state, batch, axis, self.norm_groups)
         if self.schedule:
             metrics["learning_rate"] = jnp.asarray(self.schedule(state.step))
         return new_state, metrics, lax.pmax(flags, AXIS)
@@ -145,9 +146,14 @@ class DataParallel:
     def _compiled(self, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
         """Across hosts, `pmap` itself rewraps each of the state's hundreds of arrays in Python at
         every call. Its compiled program takes global arrays as they are."""
-        if function not in self._programs:
-            self._programs[function] = compile_step(self.pmap(function).lower(*arguments))
-        return self._programs[function]
+        if (name := function.__name__) not in self._programs:
+            self._programs[name] = compile_step(
+                self.pmap(function), arguments, self._donated(function)
+            )
+        return self._programs[name]
+
+    def _donated(self, function: Callable[..., Any]) -> tuple[int, ...]:
+        return (0,) if function == self._train else ()
 
 
 def fetch(tree: T) -> T:

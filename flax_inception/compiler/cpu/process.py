@@ -11,15 +11,14 @@ import jax
 from ...runtime import cores
 
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+MMAP_THRESHOLD = 2**25  # the most that glibc allows: it maps each larger block anew
 # Each setting's variable, its number in malloc.h, and our value.
 MALLOC = {
     "MALLOC_TOP_PAD_": (-2, 2**26),  # the size of a thread's heap
-    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),  # the most that glibc allows
+    "MALLOC_MMAP_THRESHOLD_": (-3, MMAP_THRESHOLD),
 }
 SHARES_HOST_MEMORY = True
-TRAINING_DEVICES = (
-    1  # its kernels use all the cores, with one copy of the weights and no all-reduce
-)
+TRAINING_DEVICES = 1  # its kernels use all the cores, with no all-reduce
 
 
 def setup(devices: int | None) -> None:
@@ -31,7 +30,7 @@ def setup(devices: int | None) -> None:
         jax.config.update("jax_num_cpu_devices", devices or cores())
 
 
-def compile_step(lowered: Any) -> Any:
+def compile_lowered(lowered: Any) -> Any:
     program = lowered.compile({"xla_cpu_prefer_vector_width": 512})
     if GLIBC:  # compiling frees hundreds of megabytes, which glibc would keep to the end
         GLIBC.malloc_trim(0)
