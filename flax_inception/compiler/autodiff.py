@@ -18,7 +18,7 @@ from jax.interpreters.ad import JVPTracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from . import passes, xla
-from .backward import backward, has_backward
+from .backward import Differentiated, has_backward
 from .constants import conform, varying
 from .deferred import defer, function_of
 from .graph import Graph, Layer, Node, Opaque, Tensor, is_known, weights_of
@@ -111,18 +111,18 @@ def _jvp(
     region, inputs = forward.graph, forward.inputs
     places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
     moving = [inputs[i] for i in places]
-    saving, back, seeds = backward(region, moving)
+    both = Differentiated(region, moving)
+    saving, seeds = both.forward, both.seeds
 
     saved = GraphFunction(saving, inputs, _avals(saving.outputs, axes)).deferred(*primals)
     values = dict(zip([*inputs, *saving.outputs], [*primals, *saved], strict=True))
-    residuals = [*inputs, *(tensor for tensor in back.inputs if tensor in saving.outputs)]
+    residuals = [*inputs, *both.saved]
     moved = GraphFunction(replace(region, outputs=list(seeds)), inputs, _avals(seeds, axes))
-    gradients = GraphFunction(back, [*seeds.values(), *residuals], _avals(moving, axes))
     found = defer(
         partial(_forward_mode, moved, places, len(residuals)),
         [*(values[tensor] for tensor in residuals), *(tangents[i] for i in places)],
         moved.avals,
-        transposed=partial(_reverse_mode, gradients, len(residuals)),
+        transposed=partial(_reverse_mode, both, residuals, _avals(moving, axes)),
     )
     outputs, by_output = [values[t] for t in region.outputs], dict(zip(seeds, found, strict=True))
     zeros = (zero_from_primal(each, symbolic_zeros=True) for each in outputs)
@@ -139,9 +139,17 @@ def _forward_mode(
 
 
 def _reverse_mode(
-    gradients: GraphFunction, residuals: int, cotangents: Sequence[Any], arrays: Sequence[Any]
+    both: Differentiated,
+    residuals: list[Tensor],
+    avals: list[Any],
+    cotangents: Sequence[Any],
+    arrays: Sequence[Any],
 ) -> list[Any]:
-    return [None] * residuals + gradients.deferred(*cotangents, *arrays[:residuals])
+    """An output that the loss does not use, as for running averages, costs no pass."""
+    given = {out: g for out, g in zip(both.seeds, cotangents, strict=True) if g is not None}
+    seeds = {out: both.seeds[out] for out in given}
+    gradients = GraphFunction(both.backward(seeds), [*seeds.values(), *residuals], avals)
+    return [None] * len(residuals) + gradients.deferred(*given.values(), *arrays[: len(residuals)])
 
 
 def _with_placeholders(node: Node, operands: xla.Arrays) -> Node:

@@ -46,34 +46,35 @@ def has_backward(node: Node, learns: Callable[[Any], bool]) -> bool:
         return True
     # The transpose of a global pool or a dense layer would spend its time on padding.
     is_global = node.out.shape[1:3] == (1, 1) and np.prod(node.window.size) > 9
-    if isinstance(node, Pool) and (
-        node.kind == "response_norm" or np.prod(node.window.size) > MAX_TAPS
-    ):
-        return False
-    return not is_global
+    return not (is_global or (isinstance(node, Pool) and np.prod(node.window.size) > MAX_TAPS))
 
 
-def backward(graph: Graph, wanted: Sequence[Tensor]) -> tuple[Graph, Graph, dict[Tensor, Tensor]]:
-    """Differentiate by the `wanted` inputs and weights, which are tensors here.
+class Differentiated:
+    """A graph, differentiated by the `wanted` inputs and weights, which are tensors here.
 
-    It gives the forward pass, which also puts out what the backward pass reads; the backward pass,
-    whose outputs are the gradients; and the tensor for each output's own gradient, if it needs one.
+    `forward` also puts out what a backward pass may read. `seeds` has a tensor for the gradient of
+    each output that learns.
     """
-    learning, nodes = set(wanted), []
-    for node in graph.nodes:
-        weights = (each for each in weights_of(node).values() if isinstance(each, Tensor))
-        if not _is_statistic(node) and learning.intersection([*node.inputs, *weights]):
-            learning.update(node.outputs)
-            if isinstance(node, Pool) and node.kind == "max":
-                node = replace(node, argmax=Tensor(node.out.shape, UINT8))
-        nodes.append(node)
 
-    seeds = {tensor: _like(tensor) for tensor in graph.outputs if tensor in learning}
-    tape = Backward(replace(graph, nodes=nodes), learning, seeds)
-    back = fuse(Graph(tape.nodes, list(map(tape.gradient_of, wanted))).pruned())
-    made = {tensor for node in nodes for tensor in node.outputs}
-    saved = [tensor for tensor in back.inputs if tensor in made and tensor not in graph.outputs]
-    return Graph(nodes, [*graph.outputs, *saved]), back, seeds
+    def __init__(self, graph: Graph, wanted: Sequence[Tensor]) -> None:
+        self._wanted, self._learning, nodes = wanted, set(wanted), []
+        for node in graph.nodes:
+            weights = (each for each in weights_of(node).values() if isinstance(each, Tensor))
+            if not _is_statistic(node) and self._learning.intersection([*node.inputs, *weights]):
+                self._learning.update(node.outputs)
+                if isinstance(node, Pool) and node.kind == "max":
+                    node = replace(node, argmax=Tensor(node.out.shape, UINT8))
+            nodes.append(node)
+        self._graph = replace(graph, nodes=nodes)
+        self.seeds = {out: _like(out) for out in graph.outputs if out in self._learning}
+        made = {tensor for node in nodes for tensor in node.outputs}
+        self.saved = [tensor for tensor in self.backward(self.seeds).inputs if tensor in made]
+        self.forward = Graph(nodes, list(dict.fromkeys([*graph.outputs, *self.saved])))
+
+    def backward(self, seeds: dict[Tensor, Tensor]) -> Graph:
+        """From some of the `seeds`, with the others zero, to the wanted gradients."""
+        tape = Backward(self._graph, self._learning, seeds)
+        return fuse(Graph(tape.nodes, list(map(tape.gradient_of, self._wanted))).pruned())
 
 
 class Backward:
@@ -131,7 +132,10 @@ class Backward:
             g = self._emit(Pool(x=g, out=_like(g), kind="sum", window=POINT, pixel_gain=gain))
             layer = replace(layer, pixel_gain=None)
         linear = replace(layer, x=g, out=_like(x), bias=None, residual=None, relu=False)
-        if isinstance(linear, Conv | Pool):
+        if isinstance(linear, Pool) and linear.kind == "response_norm":
+            g = g if linear.is_bare else self._emit(Layer(x=g, out=_like(g), gain=layer.gain))
+            self._add(x, self._emit(ByChannel("response_norm_gradient", (x, g), (), (_like(x),))))
+        elif isinstance(linear, Conv | Pool):
             self._add(x, self._emit(replace(linear, transposed=True)))
         else:
             self._add(x, g if linear.is_bare else self._emit(linear))

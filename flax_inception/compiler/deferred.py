@@ -28,7 +28,8 @@ def defer(
 ) -> list[Any]:
     """`function(*arrays)`, whose results have these `avals`.
 
-    If it is linear in its last arrays, `transposed(cotangents, the others)` gives theirs.
+    If it is linear in its last arrays, `transposed(cotangents, the others)` gives theirs. A
+    cotangent is None where it is zero.
     """
     return deferred.bind(*arrays, function=function, avals=tuple(avals), transposed=transposed)
 
@@ -64,7 +65,7 @@ def _transposed(
 ) -> Any:
     if not transposed:
         return transpose(function, cotangents, arrays)
-    found = transposed(list(map(ad.instantiate_zeros, cotangents)), arrays)
+    found = transposed([None if type(each) is ad.Zero else each for each in cotangents], arrays)
     return [
         each if ad.is_undefined_primal(x) else None for x, each in zip(arrays, found, strict=True)
     ]

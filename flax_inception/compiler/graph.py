@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..layers.batch_axis import BatchAxis
-from ..layers.window import Window
+from ..layers.window import POINT, Window
 
 FLOAT32, BFLOAT16, UINT8 = map(np.dtype, (np.float32, jnp.bfloat16, np.uint8))
 
@@ -130,6 +130,7 @@ class ByChannel:
         norm_gradient  x, g; norm, those    ->  the gradient of x, also through its moments
         relu_gradient  y, g                 ->  g where y is positive
         channel_sums   g                    ->  the gradient of a bias
+        response_norm_gradient  x, g        ->  the gradient of x
 
     The drift is the sum of the standardised input, which only the mean's rounding keeps from zero.
     Left in the gradient, it would be multiplied by the mean of the convolution's input.
@@ -269,6 +270,12 @@ def nonnegative(graph: Graph) -> set[Tensor]:
 
 def normalises(node: Node) -> TypeGuard[ByChannel]:
     return isinstance(node, ByChannel) and node.kind == "normalise"
+
+
+def is_dense(node: Node) -> TypeGuard[Conv | KernelGradient]:
+    """Whether it is a product of matrices with a row for each image, or a gradient of one."""
+    is_product = isinstance(node, Conv | KernelGradient) and node.window == POINT
+    return is_product and node.inputs[0].shape[1:3] == (1, 1)
 
 
 def is_bare_max_pool(node: Node) -> bool:

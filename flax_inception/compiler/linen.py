@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,19 +16,24 @@ from .graph import BFLOAT16, FLOAT32
 
 
 def marking_batch_norm() -> AbstractContextManager[None]:
-    """The layer still runs, and updates its running averages. Only its output is replaced."""
+    """The layer still runs, but its output and its running averages are replaced."""
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        y, layer = call(*args, **kwargs), context.module
-        if type(layer) is not nn.BatchNorm or context.method_name != "__call__":
-            return y
-        return _marked(layer, y, *args, **kwargs)
+        if type(layer := context.module) is not nn.BatchNorm or context.method_name != "__call__":
+            return call(*args, **kwargs)
+        averages = {name: layer.get_variable("batch_stats", name) for name in ("mean", "var")}
+        return _marked(layer, averages, call(*args, **kwargs), *args, **kwargs)
 
     return nn.intercept_methods(intercept)
 
 
 def _marked(
-    layer: nn.BatchNorm, y: Array, x: Array, use_running_average: Any = None, mask: Any = None
+    layer: nn.BatchNorm,
+    averages: dict[str, Any],
+    y: Array,
+    x: Array,
+    use_running_average: Any = None,
+    mask: Any = None,
 ) -> Array:
     usual = layer.axis in (-1, 3) and mask is None and isinstance(layer.epsilon, float)
     on_images = x.ndim == 4 and {x.dtype, y.dtype} <= {FLOAT32, BFLOAT16}
@@ -43,4 +49,19 @@ def _marked(
     axis = BatchAxis(None if layer.is_initializing() else layer.axis_name, groups)
     affine = scale.astype(FLOAT32), offset.astype(FLOAT32)
     x = jnp.asarray(x, jnp.promote_types(x.dtype, y.dtype))
-    return training_batch_norm(x, *affine, np.float32(layer.epsilon), axis)[0].astype(y.dtype)
+    marked, *moments = training_batch_norm(x, *affine, np.float32(layer.epsilon), axis)
+    for (name, old), moment in zip(averages.items(), moments, strict=True):
+        own = layer.get_variable("batch_stats", name)
+        if isinstance(old, Array | np.ndarray) and not layer.is_initializing():
+            new = (layer.momentum * old + (1 - layer.momentum) * moment).astype(own.dtype)
+            layer.put_variable("batch_stats", name, _in_place_of(own, new))
+    return marked.astype(y.dtype)
+
+
+@jax.custom_jvp
+def _in_place_of(original: Array, value: Array) -> Array:
+    """`value`, with the gradient of its equal `original`. Nothing else needs that one computed."""
+    return value
+
+
+_in_place_of.defjvp(lambda primals, tangents: (_in_place_of(*primals), tangents[0]))

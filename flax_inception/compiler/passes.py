@@ -5,7 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from ..layers.window import POINT
-from .graph import ByChannel, Conv, Graph, Layer, Node, Pool, Split, Tensor, namespace, normalises
+from .graph import (
+    ByChannel,
+    Conv,
+    Graph,
+    Layer,
+    Node,
+    Pool,
+    Split,
+    Tensor,
+    is_dense,
+    namespace,
+    normalises,
+)
 from .rewrites import is_on
 
 
@@ -74,7 +86,7 @@ def merge_siblings(graph: Graph, learning: Container[Tensor]) -> Graph:
         key: object = node
         if isinstance(node, Conv) and node.window == POINT and node.out in learning:
             alike = node.x, node.dtype, node.out.dtype, node.precision, node.relu, node.bias is None
-            key = node if node.residual else alike
+            key = node if node.residual or is_dense(node) else alike
         groups.setdefault(key, []).append(node)
     return replace(graph, nodes=[node for group in groups.values() for node in _merged(group)])
 

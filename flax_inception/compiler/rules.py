@@ -26,7 +26,6 @@ from .graph import (
 )
 
 CHANNELS_LAST = (0, 3, 1, 2)
-MAX_TRACED_DENSE = 2**22  # weights, which are copied a few times
 Avals = Sequence[Any]  # the shapes and types of the operands, and then of the result
 
 
@@ -104,13 +103,9 @@ class Rules:
         return self._add_node(Conv(x=x, out=_result(avals), kernel=kernel, window=window, **fields))
 
     def rule_dot_general(self, avals: Avals, x: Any, kernel: Any, **p: Any) -> Tensor | None:
-        """Traced weights take longer to pack than to multiply by, unless XLA would convert them."""
         rows = avals[0]
         dense = rows.ndim == 2 and p["dimension_numbers"] == (((1,), (0,)), ((), ()))
         if not dense or isinstance(kernel, Tensor) or kernel.ndim != 2:
-            return None
-        converted = id(kernel) in self._converted and kernel.size <= MAX_TRACED_DENSE
-        if not (is_known(kernel) or converted):
             return None
         kernel = self._converted.get(id(kernel), kernel)
         flattened = len(x.shape) == 4 and x.shape[0] == rows.shape[0] and is_known(kernel)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..layers.normalisation import alexnet_response_norm
 from ..layers.window import Window
-from .graph import BFLOAT16, FLOAT32, UINT8, ByChannel, Conv, KernelGradient, Pool
+from .graph import BFLOAT16, FLOAT32, UINT8, ByChannel, Conv, KernelGradient, Pool, is_dense
 
 PIXELS = (0, 1, 2)
 
@@ -31,6 +33,8 @@ def _by_channel(node: ByChannel, x: Array, *others: Array) -> list[Array]:
         return [x.sum(PIXELS, keepdims=True)]
     if node.kind == "relu_gradient":
         return [jnp.where(x > 0, others[0], 0)]
+    if node.kind == "response_norm_gradient":
+        return list(jax.vjp(alexnet_response_norm, x)[1](others[0]))
     mean, variance, scale, offset, *sums = others[len(node.images) - 1 :]
     inverse = lax.rsqrt(variance + node.epsilon)
     standard = (x - mean) * inverse
@@ -53,6 +57,8 @@ def _moments_in_one_pass(x: Array) -> list[Array]:
 
 
 def input_gradient(conv: Conv, g: Array) -> Array:
+    if is_dense(conv):
+        return _product("nhwk,hwck->nhwc", conv, g, conv.kernel)
     padding = _reversed_padding(conv.window, conv.out.shape, g.shape)
     return lax.conv_general_dilated(
         g.astype(conv.dtype),
@@ -67,6 +73,8 @@ def input_gradient(conv: Conv, g: Array) -> Array:
 
 def kernel_gradient(node: KernelGradient, x: Array, g: Array) -> Array:
     """A convolution too, in which the images take the place of the channels."""
+    if is_dense(node):
+        return _product("nhwc,nhwk->hwck", node, x, g)
     size, stride, padding = node.window
     axes = zip(node.x.shape[1:3], g.shape[1:3], size, padding, strict=True)
     used = [
@@ -82,6 +90,11 @@ def kernel_gradient(node: KernelGradient, x: Array, g: Array) -> Array:
         dimension_numbers=("CHWN", "IHWO", "HWNC"),
         precision=node.precision,
     ).astype(FLOAT32)
+
+
+def _product(indices: str, node: Conv | KernelGradient, *factors: Array) -> Array:
+    narrow = (each.astype(node.dtype) for each in factors)
+    return jnp.einsum(indices, *narrow, precision=node.precision, preferred_element_type=FLOAT32)
 
 
 def max_pool_with_argmax(pool: Pool, x: Array) -> tuple[Array, Array]:

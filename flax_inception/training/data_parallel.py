@@ -106,7 +106,7 @@ class DataParallel:
     def _train(self, state: TrainState, data: Any) -> tuple[TrainState, step.Metrics, Array]:
         (images, labels), flags = data
         batch = self._normalise(images, self.recipe.precision), labels
-        axis = AXIS if len(self.devices) > 1 else None  # an all-reduce on one device is still a copy
+        axis = AXIS if len(self.devices) > 1 else None  # one device's all-reduce is still a copy
         new_state, metrics = step.train_step(state, batch, axis, self.norm_groups)
         if self.schedule:
             metrics["learning_rate"] = jnp.asarray(self.schedule(state.step))

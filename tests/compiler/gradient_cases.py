@@ -136,6 +136,17 @@ def bias_and_relu_case(rng, dtype):
     return Case(nodes, arrays, dict(zip((of_x, of_bias), found, strict=True)), 3e-6)
 
 
+def response_norm_case(rng, dtype):
+    """Large values, so that the neighbours matter. The answer is PyTorch's formula, by a matrix."""
+    shape, _ = geometry(rng)
+    x, g, of_x = (Tensor(shape, dtype) for _ in range(3))
+    arrays = {x: values(rng, x) * dtype.type(128), g: values(rng, g)}
+    near = abs(np.subtract.outer(*[np.arange(shape[3])] * 2)) <= 2
+    _, found = exact_vjp(lambda x: x / (1 + 1e-4 / 5 * x**2 @ near) ** 0.75, arrays[g], arrays[x])
+    node = ByChannel("response_norm_gradient", (x, g), (), (of_x,))
+    return Case([node], arrays, {of_x: found}, 3e-6)
+
+
 def pool_case(rng, dtype, kind, size=None, stride=None, nonnegative=False):
     """Whole numbers, so that many windows have a tie."""
     shape, window = geometry(rng, size, stride)

@@ -81,7 +81,9 @@ def test_winograd_kernel_gradients(run, dtype, size, tile):
         case.check(run(case))
 
 
-@pytest.mark.parametrize("make", [cases.batch_norm_case, cases.bias_and_relu_case])
+@pytest.mark.parametrize(
+    "make", [cases.batch_norm_case, cases.bias_and_relu_case, cases.response_norm_case]
+)
 def test_passes_by_channel(run, dtype, make):
     for case in drawn(6, make, dtype):
         case.check(run(case))

@@ -1,5 +1,6 @@
 """`accelerate` gives its function's gradients, on kernels wherever it can."""
 
+import re
 from functools import partial
 
 import flax.linen as nn
@@ -53,6 +54,7 @@ class Small(Chain):
         yield fi.InceptionBlock(5, (8, 6), (4, 3), 7, NORM)
         yield AveragePool(3, 1, 1, count_padding=False)
         yield fi.Conv(4)
+        yield LocalResponseNorm()
         yield MaxPool(3, 2)
         yield Dense(3)
 
@@ -109,6 +111,24 @@ def test_stock_linen_layers():
         assert abs(ours[name].pop("bias") - theirs[name].pop("bias")).max() < 1e-4
     assert on_kernels(lowered)
     close(ours, theirs, 1e-4)
+
+
+def test_linens_running_averages_come_from_the_kernels_and_keep_their_gradient():
+    apply, params = training(ResNet(), train=True)
+
+    def step(wrap):
+        def loss(params, images):
+            logits, statistics = wrap(apply)(params, images)
+            return score(logits), statistics
+
+        return lambda params, images: jax.grad(loss, 1, has_aux=True)(params, images)
+
+    compare(step, params, IMAGES, kernels=True, tolerance=1e-4)
+    # XLA neither sums an activation again, nor makes zeros for its gradient.
+    program = quick_jit(step(fi.accelerate)).lower(params, IMAGES).compile().as_text()
+    made = re.findall(r"= f32\[4,9,7,16\]\S* ([\w-]+)\(", program)
+    assert set(made) == {"get-tuple-element"}
+    compare(gradient_of(lambda params, x: apply(params, x)[1], 1), params, IMAGES)
 
 
 def test_an_nnx_network():
@@ -192,6 +212,9 @@ WIRING = {
     ),
     "a frozen gain": lambda y, w: nn.avg_pool(nn.relu(y) * lax.stop_gradient(w["gain"]), (2, 2)),
     "response norm": lambda y, w: square(LocalResponseNorm().apply({}, 30 * y), w),
+    "a frozen gain after response norm": lambda y, w: nn.relu(
+        LocalResponseNorm().apply({}, 90 * y) * lax.stop_gradient(w["gain"]) + w["bias"]
+    ),
     "a dense layer": lambda y, w: nn.relu(y.mean((1, 2)) @ w["dense"] + w["bias"][:3]),
     "a known dense layer": lambda y, w: (
         y[:, :2, :2].reshape(4, -1) @ np.resize(WEIGHTS["dense"], (32, 5))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -22,19 +22,25 @@ from ..graph import (
     Node,
     Opaque,
     Split,
+    is_dense,
     nonnegative,
 )
 from . import operations
+from .convolutions import packs_late
 from .library import library
 from .region import Region
 from .table import build_table
 from .target import current
+
+MIN_DENSE_IMAGES = 128
 
 
 def run(graph: Graph, arrays: xla.Arrays, devices: int) -> None:
     """Add the graph's outputs to `arrays`. So many `devices` share the cores."""
     target, threads = current(), max(cores() // devices, 1)
     graph = graph if target.has_bfloat16 else _in_float32(graph)
+    widened = (replace(n, dtype=FLOAT32) if _is_left_to_xla(n) else n for n in graph.nodes)
+    graph = replace(graph, nodes=list(widened))
     after_relu = nonnegative(graph)
     for images, part in graph.regions(_batch_size):
         nodes = part.nodes
@@ -62,7 +68,15 @@ def call(region: Region, inputs: Sequence[Any], threads: int) -> Sequence[jax.Ar
 
 
 def _batch_size(node: Node) -> int | None:
-    return None if isinstance(node, Opaque) else node.inputs[0].shape[0]
+    return None if isinstance(node, Opaque) or _is_left_to_xla(node) else node.inputs[0].shape[0]
+
+
+def _is_left_to_xla(node: Node) -> TypeGuard[Conv | KernelGradient]:
+    """XLA multiplies by a dense layer's float32 weights where they lie. Packing or converting them
+    at each call pays only in bfloat16, and for many images."""
+    if not is_dense(node) or (isinstance(node, Conv) and not packs_late(node)):
+        return False
+    return node.dtype == FLOAT32 or node.x.shape[0] < MIN_DENSE_IMAGES
 
 
 def _trains(node: Node) -> bool:

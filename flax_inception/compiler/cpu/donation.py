@@ -2,7 +2,7 @@
 
 XLA maps a program's temporary memory anew for each run, and the system clears every page of it: a
 sixth of a train step. But XLA also puts temporaries in a result's buffer, until that result is due.
-So the step gains results that are due last and never written, and each call donates them to the next.
+So the step gains results that are due last and never written, which each call donates to the next.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +49,7 @@ def compile_step(step: Any, arguments: Sequence[Any], donated: Sequence[int]) ->
 
 
 def _result_bytes(jaxpr: Jaxpr) -> Iterator[int]:
-    """Of the saved activations and the gradients. A buffer that XLA leaves unused is never mapped."""
+    """Of the saved activations and the gradients. A buffer that XLA leaves unused costs no page."""
     for equation in jaxpr.eqns:
         if equation.primitive in (deferred, jax.lax.dot_general_p):
             yield from (v.aval.size * v.aval.dtype.itemsize for v in equation.outvars)

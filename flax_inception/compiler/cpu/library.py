@@ -22,6 +22,7 @@ from .builder import function
 from .ffi import define_handler
 from .kernels import channels, direct, kernel_gradient, max_pool, pack, pad, pools, winograd
 from .kernels.microkernel import define_multiply
+from .kernels.response_norm import response_norm, response_norm_gradient
 from .kernels.task import Task
 from .program import Kernel
 from .target import Target
@@ -34,7 +35,8 @@ KERNELS: dict[str, Callable[[Task, Kernel], None]] = {
     "max": pools.pool,
     **dict.fromkeys(("max_after_relu", "argmax", "argmax_after_relu"), max_pool.max_pool),
     "max_gradient": max_pool.max_gradient,
-    "response_norm": pools.response_norm,
+    "response_norm": response_norm,
+    "response_norm_gradient": response_norm_gradient,
     "pad": pad.pad,
     "pack": pack.pack,
     "transpose": pack.transpose,

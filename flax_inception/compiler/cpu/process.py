@@ -17,6 +17,10 @@ MALLOC = {
     "MALLOC_TOP_PAD_": (-2, 2**26),  # the size of a thread's heap
     "MALLOC_MMAP_THRESHOLD_": (-3, MMAP_THRESHOLD),
 }
+XLA_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # or it copies a weight to update it
+}
 SHARES_HOST_MEMORY = True
 TRAINING_DEVICES = 1  # its kernels use all the cores, with no all-reduce
 
@@ -31,7 +35,7 @@ def setup(devices: int | None) -> None:
 
 
 def compile_lowered(lowered: Any) -> Any:
-    program = lowered.compile({"xla_cpu_prefer_vector_width": 512})
+    program = lowered.compile(XLA_OPTIONS)
     if GLIBC:  # compiling frees hundreds of megabytes, which glibc would keep to the end
         GLIBC.malloc_trim(0)
     return program

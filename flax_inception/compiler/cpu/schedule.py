@@ -20,7 +20,7 @@ TASKS_A_THREAD = 2  # in a shared step, so that none waits long for the slowest
 MIN_GROUP_WORK = 60  # multiply-adds for each byte of weights; with less, threads share the weights
 # The kernels whose tiles are rows.
 BY_ROWS = ("pad", "max_after_relu", "argmax", "argmax_after_relu", "max_gradient")
-BY_CHANNEL = tuple(channels.KERNELS)
+BY_CHANNEL = (*channels.KERNELS, "response_norm_gradient")
 CHANNEL_TASKS, MIN_CHANNEL_BYTES = 32, 2**15  # a pass's tasks, and the least that one should read
 GRADIENT_BYTES = 600 * 1024  # of a chunk of a kernel gradient's factors
 # In such a chunk: enough to pay for adding to the sums, and few enough for the first-level cache.

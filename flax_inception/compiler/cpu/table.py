@@ -255,13 +255,13 @@ def _output(result: Result, memory: Memory, image: int) -> Output:
 
 def _workspace(op: Operation, target: Target, chunk: int, taps: int) -> int:
     kind = op.kernel.kind
+    pixels = ROWS * (op.vectors + 2) * target.vector_bytes if "response_norm" in kind else 0
     if kind in (*schedule.BY_ROWS, *schedule.BY_CHANNEL):
-        return 0
+        return pixels
     # Some kernels have a second table, for another input.
     addresses = 2 * ceil_div(chunk, ROWS) * (taps + math.prod(op.kernel.tile)) * TABLE_ROW
     if kind == "winograd":
         return addresses + sum(winograd.Layout(target, op.kernel, chunk, op.depth).parts)
     if kind == "kernel_gradient":
         return addresses + sum(schedule.gradient_layout(op, target, chunk).parts)
-    copies = op.vectors + 2 if kind == "response_norm" else 0
-    return addresses + ROWS * (target.panel + copies) * target.vector_bytes
+    return addresses + pixels + ROWS * target.panel * target.vector_bytes

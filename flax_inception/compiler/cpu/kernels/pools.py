@@ -1,23 +1,9 @@
 """Pools. With a window of one pixel, a sum is any element-wise layer."""
 
-from functools import reduce
-from operator import add
-
-from ....layers.normalisation import RESPONSE_GAIN, RESPONSE_WINDOW
-from ..builder import (
-    F32,
-    Value,
-    Variable,
-    Vector,
-    constant,
-    loop,
-    maximum,
-    when,
-    where,
-)
+from ..builder import F32, Value, Variable, Vector, constant, loop, maximum, when, where
 from ..program import TABLE_ROW, Kernel
 from ..target import ROWS
-from ..vectors import fill, first_lanes, prefetch, sqrt
+from ..vectors import first_lanes, prefetch
 from .epilogue import finish
 from .task import Addresses, Task
 
@@ -55,29 +41,3 @@ def _pixel_gains(task: Task, pixels: Value) -> list[Value]:
             pixel = (pixels + 8 * i).load() % step.next_image
             gain.set((task.address(step.scales) + 4 * pixel).load(F32))
     return [gain.get() for gain in gains]
-
-
-def response_norm(task: Task, kernel: Kernel) -> None:
-    """`x / (1 + gain * energy) ** 0.75`, where the energy is that of the neighbouring channels."""
-    step, target, reach = task.step, task.target, RESPONSE_WINDOW // 2
-    lanes, size, floats = target.lanes, target.vector_bytes, Vector(F32, target.lanes)
-    results, table = task.allocate(ROWS * target.panel * size), Addresses(task)
-    length = (step.vectors + 2) * size  # of one pixel, between two vectors of zeros
-    copies = task.allocate(ROWS * length)
-    fill(copies, constant(0), ROWS * length)
-    for first in loop(task.count, 0, ROWS):
-        for i in loop(ROWS):
-            pixel = (table.inputs(first) + 8 * i).load()
-            for v in loop(step.vectors):
-                for used in first_lanes(target, step.depth - v * lanes):
-                    x = used.read(pixel + v * (lanes * kernel.input.size), kernel.input)
-                    (copies + i * length + (v + 1) * size).store(x)
-        for start, count in task.panels():
-            for i in loop(ROWS):
-                for v in loop(count):
-                    middle = copies + i * length + (start + v + 1) * size
-                    near = [(middle + 4 * j).load(floats) for j in range(-reach, reach + 1)]
-                    root = sqrt(reduce(add, (x * x for x in near)) * RESPONSE_GAIN + 1)
-                    y = near[reach] / (root * sqrt(root))
-                    (results + (i * target.panel + v) * size).store(y)
-            finish(task, results, start, count, table.outputs(first))
