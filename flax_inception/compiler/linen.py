@@ -21,7 +21,7 @@ def marking_batch_norm() -> AbstractContextManager[None]:
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         if type(layer := context.module) is not nn.BatchNorm or context.method_name != "__call__":
             return call(*args, **kwargs)
-        averages = {name: layer.get_variable("batch_stats", name) for name in ("mean", "var")}
+        averages: Any = {name: layer.get_variable("batch_stats", name) for name in ("mean", "var")}
         return _marked(layer, averages, call(*args, **kwargs), *args, **kwargs)
 
     return nn.intercept_methods(intercept)
@@ -51,7 +51,7 @@ def _marked(
     x = jnp.asarray(x, jnp.promote_types(x.dtype, y.dtype))
     marked, *moments = training_batch_norm(x, *affine, np.float32(layer.epsilon), axis)
     for (name, old), moment in zip(averages.items(), moments, strict=True):
-        own = layer.get_variable("batch_stats", name)
+        own: Array = layer.get_variable("batch_stats", name)
         if isinstance(old, Array | np.ndarray) and not layer.is_initializing():
             new = (layer.momentum * old + (1 - layer.momentum) * moment).astype(own.dtype)
             layer.put_variable("batch_stats", name, _in_place_of(own, new))

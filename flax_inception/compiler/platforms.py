@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from ..runtime.cache import keep_compiled_programs
 
@@ -48,6 +49,12 @@ def compile_step(step: Any, arguments: Sequence[Any], donated: Sequence[int]) ->
     if tuned := tuning(jax.default_backend()):
         return tuned.compile_step(step, arguments, donated)
     return step.lower(*arguments).compile()
+
+
+def decomposition(convolution: JaxprEqn) -> Callable[..., Any] | None:
+    """A function with the same result, from simpler convolutions that run faster here."""
+    tuned = tuning(jax.default_backend())
+    return tuned.decomposition(convolution) if tuned else None
 
 
 def shares_host_memory() -> bool:

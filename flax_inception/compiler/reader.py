@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from .constants import as_known, avals, bind, evaluate
 from .graph import BFLOAT16, FLOAT32, Graph, Opaque, Tensor, is_known
+from .platforms import decomposition
 from .rules import Rules
 
 # Each primitive that only calls a jaxpr, and the parameter that holds it.
@@ -68,8 +69,11 @@ def _equation(
     rule = getattr(rules, f"rule_{name}", None) if active or starts else None
     if name == "max" and for_gradient:  # at 0, its gradient is not a ReLU's
         rule = None
-    if rule and all(map(_is_supported, types)) and (result := rule(types, *operands, **params)):
-        return result if isinstance(result, list) else [result]
+    if rule and all(map(_is_supported, types)):
+        if result := rule(types, *operands, **params):
+            return result if isinstance(result, list) else [result]
+        if name == "conv_general_dilated" and (simpler := decomposition(equation)):
+            return _call(rules, jax.make_jaxpr(simpler)(*types[:2]), operands, for_gradient)
     if not active:
         results = evaluate(equation, operands)
         rules.derive(results, operands, converts=name == "convert_element_type")

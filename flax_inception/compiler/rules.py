@@ -20,6 +20,7 @@ from .graph import (
     Node,
     Opaque,
     Pool,
+    Split,
     Tensor,
     channel_vector,
     is_known,
@@ -168,6 +169,14 @@ class Rules:
             return None
         shapes = (aval.shape for aval in avals)
         return self._add_node(Concat(tuple(map(self._image, parts, shapes)), _result(avals)))
+
+    def rule_split(self, avals: Avals, x: Any, axis: int, **_: Any) -> list[Tensor] | None:
+        if axis != 3 or avals[0].ndim != 4:
+            return None
+        x = self._image(x, avals[0].shape)
+        parts = [Tensor(aval.shape, x.dtype) for aval in avals[1:]]
+        self.nodes.append(Split(x, tuple(parts)))
+        return parts
 
     def rule_add(self, avals: Avals, a: Any, b: Any, **_: Any) -> Tensor | None:
         place, x, other = (0, a, b) if isinstance(a, Tensor) else (1, b, a)

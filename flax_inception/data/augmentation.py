@@ -130,7 +130,7 @@ def _resize(image: Decoded, box: Box, preprocessing: Preprocessing) -> np.ndarra
     size, (start, end) = preprocessing.size, np.reshape(box, (2, 2))
     blocks = np.maximum((end - start) // size, 1).astype(int)
     around = np.concatenate([np.floor(start), np.ceil(end)]).astype(int)
-    pixels = preprocessing.pixels(image.reduce(tuple(blocks), tuple(around)))
+    pixels = preprocessing.pixels(image.reduce(tuple(blocks.tolist()), tuple(around.tolist())))
     step = (end - start) / blocks / size
     to_source = np.column_stack([np.diag(step), start % 1 / blocks + (step - 1) / 2])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP

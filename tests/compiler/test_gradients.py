@@ -210,6 +210,11 @@ WIRING = {
     "nested concatenations": lambda y, w: nn.relu(
         jnp.concatenate([jnp.concatenate([nn.relu(square(y, w)), y], 3), IMAGES], 3)
     ),
+    "halves": lambda y, w: sum(jnp.split(nn.relu(square(y, w)), 2, 3)),
+    "parts in another order": lambda y, w: square(
+        jnp.concatenate([(z := jnp.split(y, [1, 4], 3))[2], nn.relu(z[1]), z[0]], 3), w
+    ),
+    "an unused part": lambda y, w: nn.max_pool(jnp.split(square(y, w), [3], 3)[1], (2, 2)),
     "a frozen gain": lambda y, w: nn.avg_pool(nn.relu(y) * lax.stop_gradient(w["gain"]), (2, 2)),
     "response norm": lambda y, w: square(LocalResponseNorm().apply({}, 30 * y), w),
     "a frozen gain after response norm": lambda y, w: nn.relu(

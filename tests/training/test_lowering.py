@@ -28,7 +28,7 @@ def traced_programs(module, devices, **settings):
 
     with mock.patch.object(parallel, "_compiled", trace):
         parallel.compile(state)
-    assert traced.keys() == {"_train", "_update_batch_stats", "_score"}
+    assert traced.keys() == {"train", "update_batch_stats", "score"}
     return traced
 
 
@@ -56,7 +56,7 @@ def test_each_program_lowers_without_callbacks_or_cpu_kernels(googlenet, platfor
         text = lowered(program, platform)
         assert "num_partitions = 4" in text and "stablehlo.convolution" in text
         assert not CPU_KERNELS.search(text) and not CALLBACK.search(text)
-        assert ("stablehlo.all_gather" in text) == (name == "_score")
+        assert ("stablehlo.all_gather" in text) == (name == "score")
 
 
 def test_a_callback_would_be_found():
@@ -64,11 +64,11 @@ def test_a_callback_would_be_found():
 
 
 def test_the_same_trace_holds_cpu_kernels_for_a_cpu():
-    assert CPU_KERNELS.search(lowered(traced_programs(Toy(), 2)["_train"], "cpu"))
+    assert CPU_KERNELS.search(lowered(traced_programs(Toy(), 2)["train"], "cpu"))
 
 
 def test_what_a_device_exchanges_does_not_grow_with_the_pod():
-    few = lowered(traced_programs(Toy(), 4)["_train"], "tpu")
+    few = lowered(traced_programs(Toy(), 4)["train"], "tpu")
     command = [sys.executable, "-m", __name__]
     many = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "num_partitions = 256" in many and "all_gather" not in many
@@ -82,10 +82,10 @@ def test_what_a_device_exchanges_does_not_grow_with_the_pod():
 def test_float32_is_never_rounded_in_a_step_or_an_evaluation(precision):
     for name, program in traced_programs(Toy(), 2, precision=precision).items():
         products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", lowered(program, "tpu"))
-        exact = precision == "float32" or name == "_score"
+        exact = precision == "float32" or name == "score"
         assert products and all(("HIGHEST" in product) == exact for product in products)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 256)
-    print(lowered(traced_programs(Toy(), 256)["_train"], "tpu"))
+    print(lowered(traced_programs(Toy(), 256)["train"], "tpu"))

@@ -11,6 +11,7 @@ from ..graph import Graph
 from ..xla import Arrays
 from .batching import calls as calls
 from .batching import full_batch as full_batch
+from .decompose import decomposition as decomposition
 from .donation import compile_step as compile_step
 from .process import SHARES_HOST_MEMORY as SHARES_HOST_MEMORY
 from .process import TRAINING_DEVICES as TRAINING_DEVICES

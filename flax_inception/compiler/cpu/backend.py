@@ -47,7 +47,8 @@ def run(graph: Graph, arrays: xla.Arrays, devices: int) -> None:
         if images is None or all(type(node) in (Layer, Concat, Split) for node in nodes):
             xla.run(nodes, arrays)
             continue
-        region = Region(target, after_relu, part.inputs, part.outputs, any(map(_trains, nodes)))
+        whole_batch = any(map(_needs_whole_batch, nodes))
+        region = Region(target, after_relu, part.inputs, part.outputs, whole_batch)
         operations.add(region, nodes)
         try:
             results = call(region, [arrays[tensor] for tensor in region.inputs], threads)
@@ -79,15 +80,15 @@ def _is_left_to_xla(node: Node) -> TypeGuard[Conv | KernelGradient]:
     return node.dtype == FLOAT32 or node.x.shape[0] < MIN_DENSE_IMAGES
 
 
-def _trains(node: Node) -> bool:
-    """Whether it is of a kind that inference has not. Those take the whole batch at once."""
+def _needs_whole_batch(node: Node) -> bool:
+    """Whether it trains or splits, so that its region runs each operation on all the images."""
     is_backward = getattr(node, "transposed", False) or getattr(node, "argmax", None)
     return bool(is_backward) or not isinstance(node, Layer | Concat)
 
 
 def _in_float32(graph: Graph) -> Graph:
     """Without instructions for bfloat16, float32 is quicker. Training still stores bfloat16."""
-    if not any(map(_trains, graph.nodes)):
+    if not any(map(_needs_whole_batch, graph.nodes)):
         for node in graph.nodes:
             if isinstance(node, Layer | Concat) and node.out.dtype == BFLOAT16:
                 node.out.dtype = BFLOAT16 if node.out in graph.outputs else FLOAT32

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from ..constants import avals
 from ..deferred import deferred
 from ..lowering import backend
 from .process import MMAP_THRESHOLD, compile_lowered
@@ -52,7 +53,7 @@ def _result_bytes(jaxpr: Jaxpr) -> Iterator[int]:
     """Of the saved activations and the gradients. A buffer that XLA leaves unused costs no page."""
     for equation in jaxpr.eqns:
         if equation.primitive in (deferred, jax.lax.dot_general_p):
-            yield from (v.aval.size * v.aval.dtype.itemsize for v in equation.outvars)
+            yield from (a.size * a.dtype.itemsize for a in avals(equation)[len(equation.invars) :])
         for inner in jaxprs_in_params(equation.params):
             yield from _result_bytes(inner)
 
