@@ -21,13 +21,14 @@ def marking_batch_norm() -> AbstractContextManager[None]:
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         if type(layer := context.module) is not nn.BatchNorm or context.method_name != "__call__":
             return call(*args, **kwargs)
-        averages: Any = {name: layer.get_variable("batch_stats", name) for name in ("mean", "var")}
-        return _marked(layer, averages, call(*args, **kwargs), *args, **kwargs)
+        before: Any = {name: layer.get_variable("batch_stats", name) for name in ("mean", "var")}
+        y = call(*args, **kwargs)
+        return _redo(layer, before, y, *args, **kwargs)
 
     return nn.intercept_methods(intercept)
 
 
-def _marked(
+def _redo(
     layer: nn.BatchNorm,
     averages: dict[str, Any],
     y: Array,
@@ -35,6 +36,7 @@ def _marked(
     use_running_average: Any = None,
     mask: Any = None,
 ) -> Array:
+    """The layer's output `y`, and its update of the running `averages`, by the marked function."""
     usual = layer.axis in (-1, 3) and mask is None and isinstance(layer.epsilon, float)
     on_images = x.ndim == 4 and {x.dtype, y.dtype} <= {FLOAT32, BFLOAT16}
     if use_running_average or layer.use_running_average or not (usual and on_images):

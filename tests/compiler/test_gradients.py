@@ -12,7 +12,8 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import flax_inception as fi
-from flax_inception.layers import AveragePool, Chain, Dense, LocalResponseNorm, MaxPool
+from flax_inception.compiler.cpu.target import current
+from flax_inception.layers import AveragePool, Chain, Dense, Fork, LocalResponseNorm, MaxPool
 from tests.compiler.cases import QUICK
 from tests.compiler.test_accelerate import IMAGES, ResNet, calls, close, convolve
 from tests.models.variables import random_variables
@@ -59,6 +60,13 @@ class Small(Chain):
         yield Dense(3)
 
 
+class Fire(Chain):
+    """As in SqueezeNet. Its forward pass has nothing that inference has not."""
+
+    def layers(self):
+        return [fi.Conv(8, 3), Fork([fi.Conv(8, 1)], [fi.Conv(8, 3)]), fi.Conv(4)]
+
+
 class Tiny(Chain):
     def layers(self):
         return [fi.Conv(6, 3, 2, norm=NORM), MaxPool(3, 2), fi.Conv(4, 3)]
@@ -91,9 +99,14 @@ def test_each_layers_gradient_and_the_new_statistics(train):
     compare(step, params, IMAGES, kernels=True)
 
 
-def test_bfloat16_is_about_as_near_to_float32_as_xlas():
-    apply, params = training(Small())
-    gradient = gradient_of(lambda params, x: apply(params, x)[0], 0)
+@pytest.mark.parametrize("isa", ["", "avx2"])
+@pytest.mark.parametrize("module", [Fire(), Small()], ids=["fire", "small"])
+@pytest.mark.parametrize("train", [True, False])
+def test_bfloat16_is_about_as_near_to_float32_as_xlas(module, train, isa, monkeypatch):
+    """Also on a processor that has no instructions for it."""
+    monkeypatch.setenv("FLAX_INCEPTION_ISA", isa if current().is_x86 else "")
+    apply, params = training(module, train)
+    gradient = gradient_of(lambda params, x: apply(params, x)[0].astype("f4") ** 2, 0)
     halves = IMAGES.astype(jnp.bfloat16)
     exact, ours, theirs = (
         np.concatenate([*map(np.ravel, jax.tree.leaves(quick_jit(gradient(wrap))(params, x)))])

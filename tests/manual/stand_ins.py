@@ -121,3 +121,4 @@ def write_files():
     shutil.copy("photos.npz", "reference.npz")
     Path("runs").mkdir()
     lenet(3, ("cat", "dog")).save("runs/pets")
+    lenet(3, ("cat", "dog")).save("pets.safetensors")

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ from .convolutions import packs_late
 from .library import library
 from .region import Region
 from .table import build_table
-from .target import current
+from .target import Target, current
 
 MIN_DENSE_IMAGES = 128
 
@@ -38,9 +38,9 @@ MIN_DENSE_IMAGES = 128
 def run(graph: Graph, arrays: xla.Arrays, devices: int) -> None:
     """Add the graph's outputs to `arrays`. So many `devices` share the cores."""
     target, threads = current(), max(cores() // devices, 1)
-    graph = graph if target.has_bfloat16 else _in_float32(graph)
-    widened = (replace(n, dtype=FLOAT32) if _is_left_to_xla(n) else n for n in graph.nodes)
-    graph = replace(graph, nodes=list(widened))
+    graph = replace(graph, nodes=[_with_best_factors(node, target) for node in graph.nodes])
+    if not (target.has_bfloat16 or any(map(_needs_whole_batch, graph.nodes))):
+        graph = _stored_in_float32(graph)
     after_relu = nonnegative(graph)
     for images, part in graph.regions(_batch_size):
         nodes = part.nodes
@@ -72,7 +72,7 @@ def _batch_size(node: Node) -> int | None:
     return None if isinstance(node, Opaque) or _is_left_to_xla(node) else node.inputs[0].shape[0]
 
 
-def _is_left_to_xla(node: Node) -> TypeGuard[Conv | KernelGradient]:
+def _is_left_to_xla(node: Node) -> bool:
     """XLA multiplies by a dense layer's float32 weights where they lie. Packing or converting them
     at each call pays only in bfloat16, and for many images."""
     if not is_dense(node) or (isinstance(node, Conv) and not packs_late(node)):
@@ -86,16 +86,28 @@ def _needs_whole_batch(node: Node) -> bool:
     return bool(is_backward) or not isinstance(node, Layer | Concat)
 
 
-def _in_float32(graph: Graph) -> Graph:
-    """Without instructions for bfloat16, float32 is quicker. Training still stores bfloat16."""
-    if not any(map(_needs_whole_batch, graph.nodes)):
-        for node in graph.nodes:
-            if isinstance(node, Layer | Concat) and node.out.dtype == BFLOAT16:
-                node.out.dtype = BFLOAT16 if node.out in graph.outputs else FLOAT32
-    widened = (
-        replace(n, dtype=FLOAT32)
-        if isinstance(n, Conv | KernelGradient) and n.dtype == BFLOAT16
-        else n
-        for n in graph.nodes
-    )
-    return replace(graph, nodes=list(widened))
+def _with_best_factors(node: Node, target: Target) -> Node:
+    """Without instructions for bfloat16, float32 is quicker."""
+    if not (isinstance(node, Conv | KernelGradient) and node.dtype == BFLOAT16):
+        return node
+    keeps = target.has_bfloat16 and not _is_left_to_xla(node)
+    return node if keeps else replace(node, dtype=FLOAT32)
+
+
+def _stored_in_float32(graph: Graph) -> Graph:
+    """It makes new tensors, since a backward pass may share the old ones."""
+    inner = {node.out for node in graph.nodes if isinstance(node, Layer | Concat)} - {
+        *graph.outputs
+    }
+    wide: dict[Any, Any] = {t: replace(t, dtype=FLOAT32) for t in inner if t.dtype == BFLOAT16}
+
+    def new(tensor: Any) -> Any:
+        return wide.get(tensor, tensor)
+
+    def widened(node: Any) -> Node:
+        if isinstance(node, Layer):
+            return replace(node, x=new(node.x), out=new(node.out), residual=new(node.residual))
+        node = replace(node, inputs=tuple(map(new, node.inputs)))
+        return replace(node, out=new(node.out)) if isinstance(node, Concat) else node
+
+    return replace(graph, nodes=list(map(widened, graph.nodes)))

@@ -26,7 +26,7 @@ def decomposition(equation: JaxprEqn) -> Convolve | None:
     strides, padding = p["window_strides"], p["padding"]
     dilation, groups = p["rhs_dilation"], p["feature_group_count"]
     usual = p["dimension_numbers"] == NHWC_HWIO and x.dtype == y.dtype and np.min(padding) >= 0
-    if not usual or max(p["batch_group_count"], *p["lhs_dilation"]) > 1:
+    if not usual or strides[0] != strides[1] or max(p["batch_group_count"], *p["lhs_dilation"]) > 1:
         return None
     convolve = partial(
         lax.conv_general_dilated,
@@ -36,7 +36,7 @@ def decomposition(equation: JaxprEqn) -> Convolve | None:
     )
     if max(dilation) > 1:
         dense = partial(convolve, padding="VALID", feature_group_count=groups)
-        return partial(_space_to_batch, dense, padding, dilation) if max(strides) == 1 else None
+        return partial(_space_to_batch, dense, padding, dilation) if strides[0] == 1 else None
     return partial(_in_blocks, partial(convolve, padding=padding)) if groups > 1 else None
 
 

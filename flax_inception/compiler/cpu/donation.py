@@ -64,6 +64,7 @@ def _uninitialised(sizes: list[int], after: Sequence[Any] = ()) -> Sequence[jax.
     from .target import current
 
     header = Header(*[0] * len(Header._fields))._replace(threads=1, result_bytes=size_of(Header))
+    # The sizes follow the header, so that the handler asks for huge pages.
     table = np.array([*header, *sizes], np.int64).view(np.int32)
     shapes = [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
     return jax.ffi.ffi_call(library(current()).name, shapes)(table, *after)

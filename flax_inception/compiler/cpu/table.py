@@ -255,7 +255,8 @@ def _output(result: Result, memory: Memory, image: int) -> Output:
 
 def _workspace(op: Operation, target: Target, chunk: int, taps: int) -> int:
     kind = op.kernel.kind
-    pixels = ROWS * (op.vectors + 2) * target.vector_bytes if "response_norm" in kind else 0
+    copies_pixels = kind in ("response_norm", "response_norm_gradient")
+    pixels = ROWS * (op.vectors + 2) * target.vector_bytes if copies_pixels else 0
     if kind in (*schedule.BY_ROWS, *schedule.BY_CHANNEL):
         return pixels
     # Some kernels have a second table, for another input.
