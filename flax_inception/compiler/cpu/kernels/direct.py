@@ -5,7 +5,7 @@ from ..program import Kernel, Type, ceil_div
 from ..target import ROWS
 from .epilogue import finish
 from .microkernel import Panel, multiply
-from .prefetching import NextChunk
+from .prefetching import NextChunk, fetch_output
 from .task import Addresses, Task
 
 
@@ -18,13 +18,13 @@ def direct(whole: Task, kernel: Kernel) -> None:
             Addresses(task),
             NextChunk(task, kernel, task.panel_count * ceil_div(task.count, ROWS)),
         )
-        ahead.add_output(task.output())
         for start, count in task.panels():
             panel = Panel(
                 weights + start * size * table.taps * (depth >> 2), count, step.panel * size
             )
             for first in loop(task.count, 0, ROWS):
                 ahead.advance()
+                fetch_output(task, table.outputs(first), start, count)
                 multiply(
                     task, table.inputs(first), table.taps, depth, panel, first, task.count, sums
                 )

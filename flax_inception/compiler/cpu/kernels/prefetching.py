@@ -3,10 +3,36 @@
 A whole batch's tensors outgrow the caches, and a core that waits for them multiplies nothing.
 """
 
+from collections.abc import Iterator
+
 from ..builder import Value, Variable, loop, minimum, when, where
 from ..program import Kernel, Operand, Output, Type, ceil_div
+from ..target import ROWS
 from ..vectors import LINE, prefetch
 from .task import Task
+
+
+def fetch_output(task: Task, pixels: Value, start: Value, count: Value) -> None:
+    """What the next product's epilogue reads and writes, for `count` vectors from `start`. A wide
+    layer's whole chunk of that would push its weights out of the cache."""
+    with when(task.step.chunk < task.step.block):
+        for tensor, size in _tensors(task, task.output()):
+            vector = task.target.lanes * size
+            first = tensor.place + start * vector
+            rows = [first + (pixels + 8 * i).load() * tensor.stride for i in range(ROWS)]
+            for offset in loop(count * vector, 0, LINE):
+                for row in rows:
+                    prefetch(row + offset)
+
+
+def _tensors(task: Task, output: Output) -> Iterator[tuple[Operand, Value]]:
+    """The output and its residual, each with the bytes of a value, or 0 if there is none."""
+    for place, stride, stored in (
+        (output.place, output.stride, output.type),
+        (output.residual, output.residual_stride, output.residual_type),
+    ):
+        size = where(stored.equals(Type.FLOAT32), 4, where(stored.equals(Type.NONE), 0, 2))
+        yield Operand(task.address(place), stride), size
 
 
 class Stream:
@@ -46,12 +72,8 @@ class NextChunk:
 
     def add_output(self, output: Output) -> None:
         """And its residual."""
-        for place, stride, stored in (
-            (output.place, output.stride, output.type),
-            (output.residual, output.residual_stride, output.residual_type),
-        ):
-            size = where(stored.equals(Type.FLOAT32), 4, where(stored.equals(Type.NONE), 0, 2))
-            self.add_result(Operand(self._task.address(place), stride), output.channels * size)
+        for tensor, size in _tensors(self._task, output):
+            self.add_result(tensor, output.channels * size)
 
     def advance(self) -> None:
         with when(self._is_wanted):
