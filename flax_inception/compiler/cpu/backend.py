@@ -96,10 +96,9 @@ def _with_best_factors(node: Node, target: Target) -> Node:
 
 def _stored_in_float32(graph: Graph) -> Graph:
     """It makes new tensors, since a backward pass may share the old ones."""
-    inner = {node.out for node in graph.nodes if isinstance(node, Layer | Concat)} - {
-        *graph.outputs
-    }
-    wide: dict[Any, Any] = {t: replace(t, dtype=FLOAT32) for t in inner if t.dtype == BFLOAT16}
+    made = (node.out for node in graph.nodes if isinstance(node, Layer | Concat))
+    inner = (tensor for tensor in made if tensor.dtype == BFLOAT16 and tensor not in graph.outputs)
+    wide = {tensor: replace(tensor, dtype=FLOAT32) for tensor in inner}
 
     def new(tensor: Any) -> Any:
         return wide.get(tensor, tensor)
