@@ -27,6 +27,7 @@ from .target import Target
 
 STORAGE = {Type.FLOAT32: I32, Type.BFLOAT16: I16, Type.UINT8: I8, Type.INT16: I16}
 LINE = 64  # the bytes in a line of the cache
+AHEAD = 4096  # the bytes to prefetch ahead of a stream, since the processor stops at each page
 ROUNDER = 1.5 * 2**23  # adding this leaves a float32's nearest whole number in its low bits
 
 

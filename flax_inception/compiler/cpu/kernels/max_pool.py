@@ -6,10 +6,9 @@ from itertools import product
 
 from ..builder import F32, I8, Value, Vector, constant, loop, maximum, minimum, where
 from ..program import Kernel, Operand
-from ..vectors import STORAGE, first_lanes, narrow, prefetch, unsigned_maximum
+from ..vectors import AHEAD, STORAGE, first_lanes, narrow, prefetch, unsigned_maximum
 from .task import Task
 
-AHEAD = 4096  # bytes; the processor stops fetching at each page
 NO_TAP = 255
 
 

@@ -5,10 +5,8 @@ A row of its window is then one run of values, so a stem's three channels fill t
 
 from ..builder import F32, I32, loop, maximum, minimum, switch, when, where
 from ..program import Kernel, Type
-from ..vectors import fill, first_lanes, narrow, prefetch
+from ..vectors import AHEAD, fill, first_lanes, narrow, prefetch
 from .task import Task
-
-AHEAD = 4096  # the input comes from main memory, and the processor stops fetching at each page
 
 
 def pad(task: Task, kernel: Kernel) -> None:

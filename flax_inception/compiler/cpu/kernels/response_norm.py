@@ -11,11 +11,9 @@ from ....layers.normalisation import RESPONSE_GAIN, RESPONSE_WINDOW
 from ..builder import F32, Value, Vector, constant, loop
 from ..program import Kernel, Type
 from ..target import ROWS
-from ..vectors import Lanes, fill, first_lanes, narrow, prefetch, sqrt
+from ..vectors import AHEAD, Lanes, fill, first_lanes, narrow, prefetch, sqrt
 from .epilogue import finish
 from .task import Addresses, Task
-
-AHEAD = 4096  # bytes; the processor stops fetching at each page
 
 
 class Pixels:
